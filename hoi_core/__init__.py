@@ -1,0 +1,1 @@
+"""The iDiT-HOI method, free of Ray, MLflow and the command line."""

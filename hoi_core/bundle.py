@@ -1,0 +1,124 @@
+"""A bundle: all that rendering needs, in one folder. `bundle.json` is written last, and makes one count.
+
+Each stage's folder is in the hub's layout: `transformer/`, and `vae/` and so on if it has them.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from upath import UPath
+
+from hoi_core.errors import InputError
+from hoi_core.models.architecture import build_empty, transformer_class
+from hoi_core.models.conditioning import Conditioner
+from hoi_core.models.denoisers import Denoiser, make_denoiser
+from hoi_core.models.pretrained import ENCODER_PARTS, SAFE_FILES, load_strictly
+from hoi_core.models.tensor_files import Stretch, TensorFiles, write_tensor_files
+from hoi_core.recipe import STAGES, Recipe, Stage, differences
+from hoi_core.store import copy_file, local_folder, locate, read_json, write_json
+from hoi_core.training.checkpoint import PROMPTS, Checkpoint
+from hoi_core.training.engine import compute_dtype
+from hoi_core.training.job import origin_of
+from hoi_core.training.lora import merged
+
+VERSION = 1
+MARKER = "bundle.json"
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: UPath
+    recipe: Recipe
+    stages: dict[Stage, dict[str, Any]]  # where each DiT came from
+
+    @classmethod
+    def open(cls, folder: UPath) -> "Bundle":
+        content = read_json(folder / MARKER, "bundle", VERSION)
+        return cls(folder, Recipe.model_validate(content["recipe"]), content["stages"])
+
+    def check_fits(self, recipe: Recipe, stages: tuple[Stage, ...] = STAGES) -> None:
+        """Refuses a recipe that these weights and embedded prompts were not made for."""
+        free = {"training", "sampling", "panel", "embedded_guidance"}
+        ours, theirs = ({s: r.model_of(s).model_dump(exclude=free) for s in stages} for r in (self.recipe, recipe))
+        if changes := differences(ours, theirs):
+            raise InputError(f"bundle {self.folder} does not fit the recipe, in which {'; '.join(changes)}")
+
+    def load(self, recipe: Recipe, device: torch.device) -> tuple[Conditioner, dict[Stage, Denoiser[Any]]]:
+        self.check_fits(recipe)
+        dtype = compute_dtype(recipe.cluster) if device.type == "cuda" else torch.float32
+        denoisers = {}
+        with local_folder(self.folder) as folder:
+            for stage in STAGES:
+                if recipe.model_of(stage).sampling.guidance > 1 and not self.recipe.model_of(stage).training.prompt_dropout:
+                    raise InputError(f"bundle {self.folder} was trained without prompt dropout, so {stage} guidance must be 1")
+                transformer = load_strictly(transformer_class(stage), folder / stage / "transformer", dtype).to(device)
+                prompts = load_file(folder / stage / PROMPTS, str(device))
+                denoisers[stage] = make_denoiser(stage, recipe, transformer, prompts, dtype)
+            encoders = {stage: folder / stage if recipe.model_of(stage).base else None for stage in STAGES}
+            return Conditioner(recipe, encoders, device), denoisers
+
+
+def export_bundle(checkpoints: dict[Stage, Checkpoint], folder: UPath) -> Bundle:
+    """Joins two checkpoints, a tensor at a time. They may come from different runs, if those lay frames out alike."""
+    recipes = {stage: Recipe.model_validate(checkpoints[stage].progress.recipe) for stage in STAGES}
+    layouts = [recipes[stage].model_dump(include={"hole": {"kind"}, "placement": True, "fusion": True}) for stage in STAGES]
+    if changes := differences(*layouts):
+        raise InputError(f"the checkpoints were trained for different layouts: in the video one, {'; '.join(changes)}")
+    stages = {stage: _provenance(checkpoints[stage], recipes[stage]) for stage in STAGES}
+    if (folder / MARKER).exists():
+        if (existing := Bundle.open(folder)).stages != stages:
+            raise InputError(f"{folder} already holds another bundle")
+        return existing
+    if folder.exists() and (not folder.is_dir() or any(_is_foreign(child) for child in folder.iterdir())):
+        raise InputError(f"{folder} is not an empty folder")
+    for stage in STAGES:
+        _export_stage(checkpoints[stage], recipes[stage], folder / stage)
+    recipe = recipes["video"].model_copy(update={"keyframe": recipes["keyframe"].keyframe})
+    write_json(folder / MARKER, {"version": VERSION, "stages": stages, "recipe": recipe.model_dump(mode="json")})
+    return Bundle.open(folder)
+
+
+def _is_foreign(child: UPath) -> bool:
+    """Anything but what an interrupted export leaves."""
+    return not child.name.startswith(".") and (child.name not in STAGES or (child / "run.json").exists())
+
+
+def _provenance(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Any]:
+    base = recipe.model_of(checkpoint.progress.stage).base
+    kept = checkpoint.progress.model_dump(include={"step", "run_id", "dataset_version"})
+    return kept | {"base": base and base.model, "licence": base and base.licence}
+
+
+def _export_stage(checkpoint: Checkpoint, recipe: Recipe, folder: UPath) -> None:
+    progress, stage = checkpoint.progress, checkpoint.progress.stage
+    model = recipe.model_of(stage)
+    init = locate(progress.init) if progress.init and (model.training.lora or model.base) else None
+    with origin_of(stage, recipe, init, with_dit=bool(model.training.lora)) as origin:
+        frozen = TensorFiles.of_model(locate(origin / "transformer")) if origin and model.training.lora else None
+        files = write_tensor_files(folder / "transformer", "diffusion_pytorch_model", _weights(checkpoint, recipe, frozen))
+        for part in ENCODER_PARTS[stage] if origin and model.base else ():
+            for file in (file for pattern in SAFE_FILES for file in (origin / part).glob(pattern)):
+                copy_file(locate(file), folder / part / file.name)
+    write_json(folder / "transformer" / "diffusion_pytorch_model.safetensors.index.json", {"metadata": {}, "weight_map": files})
+    write_json(folder / "transformer" / "config.json", {"_class_name": transformer_class(stage).__name__, **progress.config})
+    copy_file(checkpoint.folder / PROMPTS, folder / PROMPTS)
+
+
+def _weights(checkpoint: Checkpoint, recipe: Recipe, frozen: TensorFiles | None) -> Iterator[tuple[str, Stretch]]:
+    training = recipe.model_of(checkpoint.progress.stage).training
+    trained, prefix = checkpoint.tensors(), "ema/" if training.ema else "weights/"
+    transformer = build_empty(checkpoint.progress.stage, checkpoint.progress.config)
+    for name, parameter in transformer.named_parameters():
+        if frozen and training.lora:
+            weight = frozen.read(name, 0, parameter.numel()).view(parameter.shape)
+            weight = merged(name, weight, training.lora, trained, prefix)
+        else:
+            weight = trained.read(prefix + name, 0, parameter.numel()).view(parameter.shape)
+        stays_exact = any(part in (transformer._keep_in_fp32_modules or ()) for part in name.split("."))
+        weight = weight.to(torch.float32 if stays_exact else compute_dtype(recipe.cluster))
+        if not weight.isfinite().all():
+            raise InputError(f"checkpoint {checkpoint.folder} has non-finite values in {name}")
+        yield name, Stretch(0, weight)

@@ -1,0 +1,21 @@
+"""Errors that the user can put right."""
+
+from pydantic import ValidationError
+
+
+class InputError(Exception):
+    """Wrong usage or input. The message is one line that names the cause."""
+
+
+def explain(error: ValidationError) -> str:
+    """Pydantic's report as one line: `a.b: unknown field; c: input should be ...`."""
+    problems = []
+    for problem in error.errors():
+        field = ".".join(map(str, problem["loc"]))
+        reason = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "extra_forbidden":
+            reason = "unknown field"
+        elif isinstance(problem["input"], str | int | float):
+            reason += f" (got {problem['input']!r})"
+        problems.append(f"{field}: {reason}" if field else reason)
+    return "; ".join(problems)

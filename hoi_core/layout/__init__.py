@@ -1,0 +1,1 @@
+"""Geometry: where the product goes, what is regenerated, and what the model sees."""

@@ -1,0 +1,35 @@
+"""Plane geometry and runs of frames."""
+
+import numpy as np
+
+from hoi_core.arrays import Array, Boxes
+
+
+def turn(points: Array, angles: Array | float) -> Array:
+    """(..., 2) points turned clockwise about the origin; `angles` broadcasts against (...)."""
+    cos, sin = np.cos(angles), np.sin(angles)
+    x, y = points[..., 0], points[..., 1]
+    return np.stack([x * cos - y * sin, x * sin + y * cos], axis=-1)
+
+
+def corners(boxes: Boxes) -> Array:
+    """(..., 4, 2), clockwise from the box's own top left."""
+    offsets = np.array([(-1, -1), (1, -1), (1, 1), (-1, 1)]) * boxes[..., None, 2:4] / 2
+    return boxes[..., None, :2] + turn(offsets, boxes[..., None, 4])
+
+
+def side(boxes: Boxes) -> Array:
+    """(...,) the side of the square of equal area: the unit for margins."""
+    return np.sqrt(boxes[..., 2] * boxes[..., 3])
+
+
+def resized(boxes: Boxes, sizes: Array) -> Boxes:
+    result = boxes.copy()
+    result[..., 2:4] = sizes
+    return result
+
+
+def runs(flags: Array) -> list[range]:
+    """The stretches of consecutive true values."""
+    edges = np.flatnonzero(np.diff(flags.astype(np.int8), prepend=0, append=0))
+    return [range(start, stop) for start, stop in edges.reshape(-1, 2)]

@@ -1,0 +1,79 @@
+"""The hole: the soft region to regenerate, made of ellipses (section 3.5 of the paper)."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hoi_core.arrays import Array, Boxes
+from hoi_core.layout.geometry import corners, resized, side, turn
+from hoi_core.layout.view import View
+from hoi_core.recipe import Hole
+
+SQRT2 = np.sqrt(2)  # the ellipse through a box's corners has axes this much longer than its sides
+
+
+@dataclass(frozen=True)
+class Holes:
+    """The hole on each of N frames. Ellipses are stored as the boxes that they are inscribed in."""
+
+    ellipses: Boxes  # (N, K, 5) weight 1 inside
+    feather: Array  # (N,) pixels outside the ellipses over which the weight falls to 0
+    shape: tuple[int, ...]  # of the frames
+
+    def bounds(self) -> Array:
+        """(N, 4) x0, y0, x1, y1 around every pixel of non-zero weight."""
+        a, b = np.moveaxis(self.ellipses[..., 2:4] / 2 + self.feather[:, None, None], -1, 0)
+        cos, sin = np.cos(self.ellipses[..., 4]), np.sin(self.ellipses[..., 4])
+        reach = np.stack([np.hypot(a * cos, b * sin), np.hypot(a * sin, b * cos)], axis=-1)
+        centres = self.ellipses[..., :2]
+        return np.concatenate([(centres - reach).min(axis=1), (centres + reach).max(axis=1)], axis=-1)
+
+    def weights(self, frame: int, view: View) -> Array:
+        """(h, w) float32 on the view's pixels; 1 = generate."""
+        # Past the frame's edge a view repeats the last pixels, so the hole must repeat with them.
+        x = (view.x + (np.arange(view.size[0]) + 0.5) * view.pixel[0]).clip(0.5, self.shape[1] - 0.5)
+        y = (view.y + (np.arange(view.size[1]) + 0.5) * view.pixel[1]).clip(0.5, self.shape[0] - 0.5)
+        blur = float(view.pixel.max() - 1)  # scaling down smears the old object this far
+        weights = np.zeros(view.size[::-1], np.float32)
+        for centre_x, centre_y, width, height, angle in self.ellipses[frame].tolist():
+            dx, dy = (x - centre_x).astype(np.float32)[None], (y - centre_y).astype(np.float32)[:, None]
+            cos, sin = float(np.cos(angle)), float(np.sin(angle))
+            u, v = dx * cos + dy * sin, dy * cos - dx * sin
+            a, b, feather = width / 2 + blur, height / 2 + blur, float(self.feather[frame])
+            past_inner = np.maximum(np.hypot(u / a, v / b) - 1, 0)
+            before_outer = np.maximum(1 - np.hypot(u / (a + feather), v / (b + feather)), 0)
+            ramp = before_outer / (before_outer + past_inner)
+            weights = np.maximum(weights, ramp * ramp * (3 - 2 * ramp))
+        return weights
+
+
+def margin(boxes: Boxes, settings: Hole) -> Array:
+    """(N,) pixels added all round a box, for blurred edges and masks that are slightly off."""
+    return np.maximum(settings.margin * side(boxes), 2)
+
+
+def plan_holes(old: Boxes, product: Boxes, shape: tuple[int, ...], settings: Hole) -> Holes:
+    """Holes with weight 1 on the whole of both boxes."""
+    around_old, around_product = (
+        resized(boxes, SQRT2 * (boxes[:, 2:4] + 2 * margin(boxes, settings)[:, None])) for boxes in (old, product)
+    )
+    if settings.kind == "union":
+        ellipses = np.stack([around_old, around_product], axis=1)
+    else:
+        ellipse = grow_to_aspect(around_old, product)
+        padded = resized(around_product, around_product[:, 2:4] / SQRT2)
+        ellipses = resized(ellipse, ellipse[:, 2:4] * np.maximum(reach(padded, ellipse), 1)[:, None])[:, None]
+    return Holes(ellipses, np.maximum(settings.feather * side(old), 1), shape)
+
+
+def grow_to_aspect(ellipses: Boxes, like: Boxes) -> Boxes:
+    """The smallest ellipses with the proportions and angle of `like` that hold `ellipses`."""
+    axes = turn(ellipses[:, None, 2:4] * np.eye(2), (ellipses[:, 4] - like[:, 4])[:, None])  # (N, 2, 2)
+    growth = np.linalg.norm(np.nan_to_num(axes / like[:, None, 2:4]), ord=2, axis=(1, 2))
+    return np.column_stack([ellipses[:, :2], like[:, 2:4] * growth[:, None], like[:, 4]])
+
+
+def reach(boxes: Boxes, ellipses: Boxes) -> Array:
+    """(N,) how far each box's corners reach, where 1 is the ellipse's rim."""
+    local = turn(corners(boxes) - ellipses[:, None, :2], -ellipses[:, None, 4])
+    return np.linalg.norm(2 * local / ellipses[:, None, 2:4], axis=-1).max(axis=1)

@@ -1,0 +1,46 @@
+"""The layout of a swap: from the old object's boxes to the product's boxes and the holes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hoi_core.arrays import Boxes
+from hoi_core.layout.geometry import resized, side
+from hoi_core.layout.hole import Holes, grow_to_aspect, plan_holes
+from hoi_core.layout.product import Product
+from hoi_core.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Layout:
+    product: Product
+    boxes: Boxes  # (N, 5) where the product goes
+    holes: Holes
+
+
+def with_aspect(boxes: Boxes, aspect: float) -> Boxes:
+    """Boxes of the same area whose width over height is `aspect`."""
+    return resized(boxes, side(boxes)[:, None] * np.array([aspect, 1]) / np.sqrt(aspect))
+
+
+def place(steady: Boxes, aspect: float, recipe: Recipe, scale: float = 1, rotate: float = 0) -> Boxes:
+    """The product's boxes. `rotate` is in degrees, clockwise."""
+    boxes = with_aspect(steady, aspect)
+    if recipe.placement.size == "hole":
+        boxes = grow_to_aspect(steady, boxes)  # the box inscribed in the paper's ellipse
+    boxes[:, 2:4] *= scale
+    boxes[:, 4] = boxes[:, 4] * recipe.placement.turn + np.radians(rotate)
+    return boxes
+
+
+def plan_swap(
+    steady: Boxes,
+    cover: Boxes,
+    product: Product,
+    shape: tuple[int, ...],
+    recipe: Recipe,
+    scale: float = 1,
+    rotate: float = 0,
+) -> Layout:
+    boxes = place(steady, product.aspect, recipe, scale, rotate)
+    return Layout(product, boxes, plan_holes(cover, boxes, shape, recipe.hole))

@@ -1,0 +1,49 @@
+"""A cut-out product, and drawing it into a box."""
+
+import math
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from hoi_core.arrays import Array, Boxes
+from hoi_core.errors import InputError
+from hoi_core.layout.geometry import turn
+from hoi_core.layout.view import View
+
+BORDER = 2  # transparent pixels, so that edges along the photo's border are smoothed too
+
+
+class Product:
+    """An RGBA image trimmed to its object."""
+
+    def __init__(self, image: Image.Image) -> None:
+        # Faint alpha is a shadow or dust from a background remover; it would shrink the product in its box.
+        outline = image.getchannel("A").point(lambda alpha: 255 * (alpha > 32)).getbbox()
+        if outline is None:
+            raise InputError("the product photo is fully transparent")
+        self.image = image.crop(outline)
+        self._scaled: dict[int, Image.Image] = {}
+
+    @property
+    def aspect(self) -> float:
+        return self.image.width / self.image.height
+
+    def draw(self, box: Boxes, view: View) -> Array:
+        """(h, w, 4) float32 in [0, 1], colour premultiplied by alpha: the product filling `box` (5,), seen in `view`."""
+        sprite = self._sprite(box[3] / view.pixel[1])
+        sprite_size = np.array(sprite.size) - 2 * BORDER
+        # Where the view's origin and its two unit steps land in the sprite.
+        in_frame = np.array([view.x, view.y]) + np.array([(0, 0), (1, 0), (0, 1)]) * view.pixel
+        origin, right, down = (turn(in_frame - box[:2], -box[4]) / box[2:4] + 0.5) * sprite_size + BORDER
+        affine = np.column_stack([right - origin, down - origin, origin]).ravel().tolist()
+        drawn = sprite.transform(view.size, Image.Transform.AFFINE, affine, Image.Resampling.BICUBIC)
+        return np.asarray(drawn, np.float32) / 255
+
+    def _sprite(self, height: float) -> Image.Image:
+        """The product at about `height`: an affine warp cannot shrink without aliasing."""
+        level = math.ceil(4 * math.log2(max(min(height, self.image.height), 1)))
+        if level not in self._scaled:
+            rows = min(round(2 ** (level / 4)), self.image.height)
+            scaled = self.image.convert("RGBa").resize((max(round(rows * self.aspect), 1), rows), Image.Resampling.LANCZOS)
+            self._scaled[level] = ImageOps.expand(scaled, BORDER, fill=0)
+        return self._scaled[level]

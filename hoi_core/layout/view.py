@@ -1,0 +1,86 @@
+"""Windows and views: which frames are denoised together, and which rectangle of them the model sees."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from hoi_core.arrays import Array, Frame
+from hoi_core.recipe import Views
+
+
+@dataclass(frozen=True)
+class View:
+    """A rectangle of the frame (it may reach past the edges), sampled at `size` = (width, height)."""
+
+    x: int
+    y: int
+    width: int
+    height: int
+    size: tuple[int, int]
+
+    @classmethod
+    def native(cls, x: int, y: int, width: int, height: int) -> "View":
+        return cls(x, y, width, height, (width, height))
+
+    @property
+    def pixel(self) -> Array:
+        """(2,) the size of one of the view's pixels in the frame's."""
+        return np.array([self.width, self.height]) / self.size
+
+    def within(self, shape: tuple[int, ...]) -> "View":
+        """The part that lies inside a frame of `shape`, at the frame's resolution."""
+        x0, x1 = np.clip((self.x, self.x + self.width), 0, shape[1]).tolist()
+        y0, y1 = np.clip((self.y, self.y + self.height), 0, shape[0]).tolist()
+        return View.native(x0, y0, x1 - x0, y1 - y0)
+
+    @property
+    def slices(self) -> tuple[slice, slice]:
+        return slice(self.y, self.y + self.height), slice(self.x, self.x + self.width)
+
+    def crop(self, frame: Frame) -> Frame:
+        """(h, w, 3) at `size`. Past the frame's edge its last pixels repeat; see `Holes.weights`."""
+        inner = self.within(frame.shape)
+        top, left = inner.y - self.y, inner.x - self.x
+        padding = ((top, self.height - inner.height - top), (left, self.width - inner.width - left), (0, 0))
+        return resize(np.pad(frame[inner.slices], padding, mode="edge"), self.size, Image.Resampling.HAMMING)
+
+    def uncrop(self, patch: Frame, shape: tuple[int, ...]) -> Frame:
+        """The inverse of `crop`: the pixels of `self.within(shape)`."""
+        inner = self.within(shape)
+        full = resize(patch, (self.width, self.height), Image.Resampling.LANCZOS)
+        return full[inner.y - self.y :, inner.x - self.x :][: inner.height, : inner.width]
+
+
+def resize(image: Frame, size: tuple[int, int], method: Image.Resampling) -> Frame:
+    return np.asarray(Image.fromarray(image).resize(size, method))
+
+
+def chain_windows(frames: range, length: int) -> list[range]:
+    """Windows that share a frame: the last of one opens the next. Only the final one may be short."""
+    starts = range(frames.start, max(frames.stop - 1, frames.start + 1), length - 1)
+    return [range(start, min(start + length, frames.stop)) for start in starts]
+
+
+def plan_views(bounds: Array, windows: list[range], shape: tuple[int, ...], settings: Views) -> list[View]:
+    """One view a window, all at one scale. `bounds` is (N, 4): x0, y0, x1, y1 of each frame's hole."""
+    frame_size = np.array([shape[1], shape[0]])
+    low, high = np.zeros((len(windows), 2)), np.tile(frame_size, (len(windows), 1))
+    if settings.crop:
+        low = np.array([bounds[window.start : window.stop, :2].min(axis=0) for window in windows])
+        high = np.array([bounds[window.start : window.stop, 2:].max(axis=0) for window in windows])
+        margin = settings.margin * np.sqrt((high - low).prod(axis=1, keepdims=True))
+        low, high = np.floor(low - margin).clip(0, frame_size), np.ceil(high + margin).clip(0, frame_size)
+
+    buckets = np.array(settings.buckets)  # (B, 2)
+    fits = (buckets / np.maximum(high - low, 1)[:, None]).min(axis=2)  # (windows, B) the largest scale that fits
+    scale = min(fits.max(axis=1).min(), 1.0)
+    views = []
+    for window_fits, start, stop in zip(fits, low, high, strict=True):
+        fitting = np.flatnonzero(window_fits >= scale)
+        bucket = buckets[min(fitting, key=lambda index: (buckets[index].prod(), -window_fits[index]))]
+        extent = np.ceil(bucket / scale - 1e-6).astype(int)
+        room = frame_size - extent  # negative where the view is larger than the frame
+        corner = np.clip((start + stop - extent) // 2, np.minimum(room, 0), np.maximum(room, 0)).astype(int)
+        views.append(View(*corner.tolist(), *extent.tolist(), size=(int(bucket[0]), int(bucket[1]))))
+    return views

@@ -1,0 +1,91 @@
+"""One mask a frame: held compressed, stored as Parquet, or read from a user's video or folder."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from upath import UPath
+
+from hoi_core.arrays import Array, Mask
+from hoi_core.errors import InputError
+from hoi_core.media.photo import open_image
+from hoi_core.media.video import Video
+from hoi_core.store import check_version, staged
+
+VERSION = 1
+IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff"}
+
+
+@dataclass(frozen=True)
+class Masks:
+    """A sequence of (H, W) bool masks, each kept as a 1-bit PNG of a few kilobytes."""
+
+    pngs: tuple[bytes, ...]
+
+    @classmethod
+    def of(cls, masks: Iterable[Mask]) -> "Masks":
+        bilevel = [cv2.IMWRITE_PNG_BILEVEL, 1]
+        return cls(tuple(cv2.imencode(".png", mask.astype(np.uint8), bilevel)[1].tobytes() for mask in masks))
+
+    def __len__(self) -> int:
+        return len(self.pngs)
+
+    def __getitem__(self, index: int) -> Mask:
+        return cv2.imdecode(np.frombuffer(self.pngs[index], np.uint8), cv2.IMREAD_GRAYSCALE) > 0
+
+    def __iter__(self) -> Iterator[Mask]:
+        return (self[index] for index in range(len(self)))
+
+    def save(self, path: UPath) -> None:
+        table = pa.table({"png": pa.array(self.pngs, pa.large_binary())}, metadata={"version": str(VERSION)})
+        with staged(path) as partial:
+            pq.write_table(table, partial)
+
+    @classmethod
+    def load(cls, path: UPath) -> "Masks":
+        with path.open("rb") as reader:
+            table = pq.ParquetFile(reader).read(use_threads=False)
+        check_version(int(table.schema.metadata[b"version"]), VERSION, f"track {path}")
+        return cls(tuple(table["png"].to_pylist()))
+
+
+def read_masks(path: UPath, video: Video) -> Masks:
+    """A user's masks for `video`: one for each frame of its file, or of its `start` to `end` range."""
+    if path.is_dir():
+        files = [f for f in path.iterdir() if f.suffix.lower() in IMAGE_SUFFIXES and not f.name.startswith(".")]
+        files.sort(key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))  # 2 before 10
+        count, pictures = len(files), map(_levels, files)
+    else:
+        mask_video = Video(path, what="mask")
+        count, pictures = len(mask_video), (frame.max(axis=2) for frame in mask_video.frames())
+    first = 0
+    if count != len(video):
+        whole = Video(video.path) if video.start or video.end else video
+        if count != len(whole):
+            raise InputError(f"mask {path} has {count} frames, but video {video.path} has {len(whole)}")
+        first = whole.frame_at(float(video.origin - whole.origin)) if video.start else 0
+
+    def binary(levels: Array) -> Mask:
+        if levels.shape != (video.height, video.width):
+            size = f"{levels.shape[1]}x{levels.shape[0]}"
+            raise InputError(f"mask {path} is {size}, but video {video.path} is {video.width}x{video.height}")
+        return levels > 63  # well above compression noise, and below the half-bright colours of labelling tools
+
+    return Masks(Masks.of(map(binary, pictures)).pngs[first : first + len(video)])
+
+
+def _levels(file: UPath) -> Array:
+    """(H, W) uint8, bright on the object, however the tool that saved the image marks it."""
+    image = open_image(file, "mask")
+    if image.mode.startswith("I"):
+        return np.where(np.asarray(image) > 0, 255, 0).astype(np.uint8)
+    rgba = np.asarray(image.convert("RGBA"))
+    if rgba[..., 3].min() < 255:
+        return rgba[..., 3]
+    levels: Array = rgba[..., :3].max(axis=2)
+    holds_labels = levels.max() < 64 and file.suffix.lower() not in (".jpg", ".jpeg")  # 0 and 1, not 0 and 255
+    return np.where(levels > 0, 255, 0).astype(np.uint8) if holds_labels else levels

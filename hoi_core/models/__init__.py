@@ -1,0 +1,1 @@
+"""The two DiTs, their codecs and their conditioning."""

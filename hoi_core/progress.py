@@ -1,0 +1,18 @@
+"""A log line now and then while a long loop runs."""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+log = logging.getLogger(__name__)
+Item = TypeVar("Item")
+
+
+def progress(items: Iterable[Item], total: int, label: str, every_seconds: float = 15) -> Iterator[Item]:
+    began = reported = time.monotonic()
+    for done, item in enumerate(items, start=1):
+        if (now := time.monotonic()) - reported >= every_seconds:
+            log.info("%s: %d of %d, about %.0f s left", label, done, total, (now - began) / done * (total - done))
+            reported = now
+        yield item

@@ -1,0 +1,236 @@
+"""The recipe: every setting of data, models, training and sampling, typed. docs/recipes.md explains each field."""
+
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
+from ruamel.yaml import YAML, YAMLError
+from upath import UPath
+
+from hoi_core.errors import InputError, explain
+from hoi_core.store import locate, require_file
+
+Stage: TypeAlias = Literal["keyframe", "video"]
+STAGES: tuple[Stage, ...] = ("keyframe", "video")
+Share = Annotated[float, Field(ge=0, le=1)]
+Side = Annotated[int, Field(gt=0, multiple_of=16)]  # a VAE's 8 times a patch's 2
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Tracking(Section):
+    model: str = "facebook/sam2.1-hiera-tiny"
+    size: Annotated[int, Field(ge=128, multiple_of=32)] | None = None
+
+
+class Hole(Section):
+    kind: Literal["union", "paper"] = "union"
+    margin: Share = 0.03
+    feather: Annotated[float, Field(gt=0, le=1)] = 0.1
+
+
+class Placement(Section):
+    turn: bool = True
+    size: Literal["area", "hole"] = "area"
+
+
+class Views(Section):
+    window: PositiveInt
+    buckets: Annotated[list[tuple[Side, Side]], Field(min_length=1)]
+    crop: bool = True
+    margin: Share = 0.05
+
+    @model_validator(mode="after")
+    def _fits_the_codec(self) -> Self:
+        if self.window < 5 or self.window % 4 != 1:
+            raise ValueError(f"window must be 1+4k frames (5, 9, ... 81), not {self.window}")
+        return self
+
+
+class Pairs(Section):
+    variants: PositiveInt = 2
+    decoy_aspect: Annotated[float, Field(ge=1)] = 2.5
+    colour_jitter: Share = 0.1
+    scale_jitter: Share = 0.08
+    angle_jitter: Annotated[float, Field(ge=0, le=180)] = 6
+    keyframe_blur: Annotated[float, Field(ge=0)] = 1
+    validation_share: Share = 0.05
+
+
+class Codec(Section):
+    kind: Literal["vae", "cosine"] = "vae"
+    channels: Annotated[int, Field(ge=3, le=48)] = 16
+
+
+class Base(Section):
+    """A pretrained checkpoint in the hub's diffusers layout."""
+
+    model: str
+    revision: str | None = None
+    licence: str
+
+
+class Lora(Section):
+    rank: PositiveInt
+    alpha: PositiveFloat
+
+
+class Training(Section):
+    steps: PositiveInt
+    batch: PositiveInt
+    micro_batch: PositiveInt = 1
+    learning_rate: PositiveFloat
+    warmup: Annotated[int, Field(ge=0)] = 0
+    decay_share: Share = 0
+    weight_decay: Share = 0.01
+    clip: PositiveFloat = 1
+    shift: PositiveFloat = 3
+    outside_weight: Share = 1
+    prompt_dropout: Share = 0
+    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
+    lora: Lora | None = None
+
+
+class Sampling(Section):
+    steps: PositiveInt
+    shift: PositiveFloat | None = None
+    guidance: Annotated[float, Field(ge=1)] = 1
+
+
+class Model(Section):
+    base: Base | None = None
+    transformer: dict[str, Any] | None = None
+    codec: Codec = Codec()
+    prompt: str = ""
+    negative_prompt: str = ""
+    prediction: Literal["velocity", "correction"] = "velocity"
+    training: Training
+    sampling: Sampling
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if (self.base is None) == (self.transformer is None):
+            raise ValueError("give either base (pretrained) or transformer (from scratch)")
+        if self.base is None and self.codec.kind == "vae":
+            raise ValueError("codec.kind vae needs a base to take the VAE from")
+        if self.sampling.guidance > 1 and not self.training.prompt_dropout:
+            raise ValueError("sampling.guidance above 1 needs a model trained with training.prompt_dropout")
+        return self
+
+
+class KeyframeModel(Model):
+    conditioning: Literal["channels", "tokens"] = "channels"
+    panel: Share = 0.5
+    embedded_guidance: float = 1
+    text_tokens: PositiveInt = 512
+
+
+class Cluster(Section):
+    """How the work is spread. None of it changes what is learnt, so it may change when a run resumes."""
+
+    workers: PositiveInt = 1
+    gpu: bool = False
+    cpus: PositiveInt = 1
+    sharding: Literal["fsdp2", "zero3"] = "fsdp2"
+    shard_size: PositiveInt | None = None
+    ulysses: PositiveInt = 1
+    precision: Literal["fp32", "bf16"] = "fp32"
+    activation_checkpointing: bool = False
+    restarts: Annotated[int, Field(ge=0)] = 3
+    peak_tflops: PositiveFloat | None = None
+
+    @model_validator(mode="after")
+    def _divides(self) -> Self:
+        for name, size in (("shard_size", self.shard_size or 1), ("ulysses", self.ulysses)):
+            if self.workers % size:
+                raise ValueError(f"{name} {size} does not divide {self.workers} workers")
+        if self.sharding == "zero3" and (self.ulysses > 1 or self.shard_size):
+            raise ValueError("ulysses and shard_size need sharding fsdp2")
+        return self
+
+
+class Upkeep(Section):
+    """What a run does besides learning. This too may change when it resumes."""
+
+    log_every: PositiveInt = 10
+    validate_every: PositiveInt = 500
+    validation_samples: PositiveInt = 32
+    checkpoint_every: PositiveInt = 500
+    checkpoint_minutes: PositiveFloat | None = 30
+    keep_checkpoints: PositiveInt = 2
+    max_skipped_steps: PositiveInt = 5
+
+
+class Recipe(Section):
+    seed: int = 0
+    tracking: Tracking = Tracking()
+    hole: Hole = Hole()
+    placement: Placement = Placement()
+    views: Views
+    fusion: bool = True
+    colour_anchor: bool = True
+    pairs: Pairs = Pairs()
+    keyframe: KeyframeModel
+    video: Model
+    cluster: Cluster = Cluster()
+    upkeep: Upkeep = Upkeep()
+
+    def model_of(self, stage: Stage) -> Model:
+        return self.keyframe if stage == "keyframe" else self.video
+
+
+def differences(ours: Any, theirs: Any, prefix: str = "") -> list[str]:
+    """`a.b is 1, not 2` for each field of `theirs` that differs from `ours`."""
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        keys = sorted({*ours, *theirs})
+        return [line for key in keys for line in differences(ours.get(key), theirs.get(key), f"{prefix}{key}.")]
+    return [] if ours == theirs else [f"{prefix[:-1]} is {theirs}, not {ours}"]
+
+
+def build_recipe(fields: Mapping[str, Any], overrides: Iterable[str] = ()) -> Recipe:
+    """Validates `fields` after applying each `a.b=c` of `overrides`."""
+    for override in overrides:
+        name, equals, text = override.partition("=")
+        if not equals:
+            raise InputError(f"--set takes a.b=c, not {override!r}")
+        change = _parse(text, f"--set {override}")
+        for key in reversed(name.strip().split(".")):
+            change = {key: change}
+        fields = _merge(fields, change)
+    try:
+        return Recipe.model_validate(fields)
+    except ValidationError as error:
+        raise InputError(f"recipe: {explain(error)}") from error
+
+
+def read_recipe(name: str, built_in: Mapping[str, UPath], _children: tuple[UPath, ...] = ()) -> dict[str, Any]:
+    """The fields of a built-in recipe or a YAML file, over those of the recipe that it `extends`."""
+    path = built_in.get(name) or (_children[-1].parent / name if _children and "://" not in name else locate(name))
+    if not path.exists():
+        raise InputError(f"recipe {name} is neither a file nor one of: {', '.join(sorted(built_in))}")
+    require_file(path, "recipe")
+    if path.resolve() in _children:
+        raise InputError(f"recipe {path} extends itself")
+    fields = _parse(path.read_bytes(), f"recipe {path}")
+    if not isinstance(fields, dict):
+        raise InputError(f"recipe {path} must be a YAML mapping")
+    if parent := fields.pop("extends", None):
+        return _merge(read_recipe(str(parent), built_in, (*_children, path.resolve())), fields)
+    return fields
+
+
+def _parse(text: str | bytes, what: str) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except YAMLError as error:
+        raise InputError(f"{what} is not valid YAML: {' '.join(str(error).split())}") from error
+
+
+def _merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        old = merged.get(key)
+        merged[key] = _merge(old, value) if isinstance(old, dict) and isinstance(value, dict) else value
+    return merged

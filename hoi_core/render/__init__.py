@@ -1,0 +1,1 @@
+"""Renderers fill the hole; `reenact` takes a video through one."""

@@ -1,0 +1,66 @@
+"""The layout made visible, with no model: old object removed, sharp product placed, fingers in front."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from hoi_core.arrays import Array, Frame, Mask
+from hoi_core.layout.hole import margin
+from hoi_core.layout.paste import paste_back
+from hoi_core.layout.plan import Layout
+from hoi_core.layout.view import View
+from hoi_core.media.fill import convex_hull, fill_from, grow
+from hoi_core.media.masks import Masks
+from hoi_core.recipe import Hole
+from hoi_core.tracking.tracker import Track
+
+
+@dataclass
+class DraftRenderer:
+    track: Track
+    fingers: Masks
+    hole: Hole
+
+    def render(self, frames: Iterator[Frame], span: range, layout: Layout) -> Iterator[Frame]:
+        bounds = layout.holes.bounds()
+        margins = margin(self.track.boxes.cover, self.hole)
+        for index, source in zip(span, frames, strict=True):
+            x0, y0 = np.floor(bounds[index, :2]).astype(int).tolist()
+            x1, y1 = np.ceil(bounds[index, 2:]).astype(int).tolist()
+            view = View.native(x0, y0, x1 - x0, y1 - y0).within(source.shape)
+            old, hand = self.track.masks[index][view.slices], self.fingers[index][view.slices]
+            product = layout.product.draw(layout.boxes[index], view)
+            patch = _swap(source[view.slices], old, hand, product, float(margins[index]))
+            yield paste_back(source, patch, view, layout.holes, index)
+
+
+def _swap(source: Frame, old: Mask, hand: Mask, product: Array, slack: float) -> Frame:
+    """`slack` is how many pixels of the old object may lie outside its mask."""
+    hand = hand & ~grow(old, 1)  # the hand's rim is tinted by the old object
+    gone = grow(old, slack)
+    # Skin is kept out of the fill, or it would smear across the background.
+    known = ~grow(old, 1.5 * slack) & ~grow(hand, slack)
+    background = fill_from(source, known if known.any() else ~old).astype(np.float32)
+    patch = _over(background, source.astype(np.float32), _soft(gone, slack / 4))
+
+    hand_alpha = _soft(hand, 0.8)
+    patch = _over(source, patch, hand_alpha)
+    patch = 255 * product[..., :3] + (1 - product[..., 3:]) * patch
+    # Only a hand that hides some of the old object is known to be in front of it.
+    if (hand & grow(convex_hull(old), slack)).any():
+        contact_shadow = 0.35 * _soft(hand, slack) * product[..., 3:]
+        patch = _over(source, patch * (1 - contact_shadow), hand_alpha)
+    return np.rint(patch).clip(0, 255).astype(np.uint8)
+
+
+def _soft(mask: Mask, sigma: float) -> Array:
+    """(h, w, 1)"""
+    blurred: Array = cv2.GaussianBlur(mask.astype(np.float32), (0, 0), sigma)
+    return blurred[..., None]
+
+
+def _over(top: Array, bottom: Array, alpha: Array) -> Array:
+    blended: Array = bottom + alpha * (top - bottom)
+    return blended

@@ -1,0 +1,114 @@
+"""Files on any fsspec store: addressing, atomic writes, digests and format versions."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from upath import UPath
+
+from hoi_core.errors import InputError
+
+
+def locate(url: str | os.PathLike[str] | UPath) -> UPath:
+    """A path or URL in a form that means the same in any process, whatever its working folder."""
+    try:
+        path = UPath(url)
+        _ = path.fs
+    except (ValueError, ImportError) as error:
+        raise InputError(f"cannot open {url}: {error}") from error
+    return path.expanduser().absolute() if isinstance(path, Path) else path
+
+
+def require_file(path: UPath, what: str) -> None:
+    if not path.is_file():
+        raise InputError(f"{what} {path} {'is a folder' if path.is_dir() else 'does not exist'}")
+
+
+@contextmanager
+def staged(destination: UPath) -> Iterator[Path]:
+    """Yields a local path to write. It becomes `destination`, whole, only if the block succeeds."""
+    if isinstance(destination, Path):
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        partial = Path(destination.parent, f".{uuid.uuid4().hex}.partial")
+        try:
+            yield partial
+            partial.replace(destination)
+        finally:
+            partial.unlink(missing_ok=True)
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            partial = Path(folder, "partial")
+            yield partial
+            destination.fs.put_file(str(partial), destination.path)
+
+
+def write_json(destination: UPath, content: dict[str, Any]) -> None:
+    with staged(destination) as partial:
+        partial.write_text(json.dumps(content, indent=1))
+
+
+def check_version(found: object, supported: int, what: str) -> None:
+    if found != supported:
+        raise InputError(f"{what} has format version {found}, and this release reads {supported}: upgrade idit-hoi")
+
+
+def read_json(path: UPath, what: str, version: int) -> dict[str, Any]:
+    """Reads the file that describes a stored `what`. It is written last, so its presence means complete."""
+    if not path.is_file():
+        raise InputError(f"{path.parent} is not a {what}: it has no {path.name}")
+    try:
+        content: dict[str, Any] = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}") from error
+    check_version(content.get("version"), version, f"{what} {path.parent}")
+    return content
+
+
+def copy_file(source: UPath, destination: UPath) -> None:
+    with source.open("rb") as reader, staged(destination) as partial, partial.open("wb") as writer:
+        shutil.copyfileobj(reader, writer)
+
+
+@contextmanager
+def local_folder(folder: UPath) -> Iterator[Path]:
+    """The folder itself if it is local, else a temporary copy."""
+    if isinstance(folder, Path):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        folder.fs.get(f"{folder.path.rstrip('/')}/", copy, recursive=True)
+        yield Path(copy)
+
+
+def content_digest(path: UPath, what: str = "file") -> str:
+    """SHA-256 of a file, or of the names and contents of a folder's files."""
+    if path.is_dir():
+        return fingerprint({child.name: content_digest(child) for child in path.iterdir() if child.is_file()})
+    require_file(path, what)
+    digest = hashlib.sha256()
+    with path.open("rb") as reader:
+        while block := reader.read(1 << 22):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def fingerprint(*settings: Any) -> str:
+    """A short stable name for JSON-like values."""
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def seed_from(*parts: Any) -> int:
+    """A 60-bit seed that depends on nothing but `parts`."""
+    return int(fingerprint(*parts)[:15], 16)
+
+
+def home() -> UPath:
+    """Where this user's tracks and local MLflow data live."""
+    return locate(os.environ.get("HOI_HOME") or "~/.idit-hoi")

@@ -1,0 +1,112 @@
+"""A seeded scene: a backdrop, a hand and its motion. Filming it with another product gives the true swap."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from hoi_core.arrays import Array, Boxes, Frame, Mask
+from hoi_core.layout.geometry import turn
+from hoi_core.layout.plan import with_aspect
+from hoi_core.layout.product import Product
+from hoi_core.layout.view import View
+from hoi_core.studio.backdrops import make_backdrop
+from hoi_core.studio.hand import Hand, Part
+
+FPS = 24
+
+
+@dataclass(frozen=True)
+class Shot:
+    frame: Frame
+    product: Mask  # its visible pixels
+    fingers: Mask  # the parts of the hand in front of it
+
+
+class Scene:
+    def __init__(self, seed: int, frames: int, width: int, height: int) -> None:
+        rng = np.random.default_rng([seed, 3])
+        self.view = View.native(0, 0, width, height)
+        self._backdrop = make_backdrop(seed, width, height)
+        self._hand = Hand.random(rng)
+        self._handedness = int(rng.choice([-1, 1]))
+        seconds = np.arange(frames)[:, None] / FPS
+
+        def sway(count: int) -> Array:
+            """(frames, count) smooth curves within -1 to 1."""
+            rates, phases = rng.uniform(0.2, 0.55, count), rng.random((2, count))
+            slow, fast = (np.sin(2 * np.pi * (k * rates * seconds + phases[k - 1])) for k in (1, 2))
+            return 0.8 * slow + 0.2 * fast
+
+        centres = (width / 2, height * 0.47) + sway(2) * (0.11 * width, 0.06 * height)
+        sides = height * rng.uniform(0.29, 0.38) * (1 + 0.06 * sway(1))
+        self._grips = np.column_stack([centres, sides, sides, rng.uniform(0.15, 0.5) * sway(1)])
+        self._flex = sway(5)
+
+    def boxes(self, product: Product) -> Boxes:
+        """(N, 5): every product takes the same area, as it does in a swap."""
+        return with_aspect(self._grips, product.aspect)
+
+    def film(self, product: Product) -> Iterator[Shot]:
+        alpha = np.asarray(product.image.getchannel("A")) / 255
+        half_widths = alpha.mean(axis=1) * np.sqrt(product.aspect) / 2
+        heights = np.linspace(-0.5, 0.5, len(alpha)) / np.sqrt(product.aspect)
+
+        def edge(y: float) -> float:
+            return float(np.interp(y, heights, half_widths))
+
+        for grip, box, flex in zip(self._grips, self.boxes(product), self._flex, strict=True):
+            behind, in_front = self._hand.pose(edge, flex, self._handedness * grip[4])
+            image = self._backdrop.copy()
+            solid, fingers = np.zeros((2, *image.shape[:2]), np.float32)
+            for part in behind:
+                self._paint(image, solid, part, grip, shaded=solid)
+            drawn = product.draw(box, self.view)
+            image += drawn[..., :3] - drawn[..., 3:] * image
+            for part in in_front:
+                self._paint(image, fingers, part, grip, shaded=drawn[..., 3])
+            frame = np.rint(255 * image.clip(0, 1)).astype(np.uint8)
+            yield Shot(frame, drawn[..., 3] * (1 - fingers) > 0.5, fingers > 0.5)
+
+    def _paint(self, image: Array, coverage: Array, part: Part, grip: Boxes, shaded: Array) -> None:
+        """Draws `part` on `image` and into `coverage`; it casts a contact shadow where `shaded` (H, W) is 1."""
+        unit = grip[2]
+        bones = np.array([pair for chain in part.chains for pair in pairwise(chain)])  # (K, 2, 3)
+        ends = (grip[:2] + turn(bones[..., :2] * (self._handedness, 1), grip[4]) * unit).astype(np.float32)
+        radii = (bones[..., 2] * unit).astype(np.float32)
+        reach = radii.max() + 0.1 * unit
+        x0, y0 = (ends.min(axis=(0, 1)) - reach).astype(int).clip(0, self.view.size)
+        x1, y1 = (ends.max(axis=(0, 1)) + reach).astype(int).clip(0, self.view.size)
+        region = np.s_[y0:y1, x0:x1]
+
+        def per_bone(values: Array) -> Array:
+            return values[:, None, None]
+
+        # Each pixel's offset from the nearest point of each bone: (K, h, w).
+        dx = np.arange(x0, x1, dtype=np.float32) + 0.5 - per_bone(ends[:, 0, 0])
+        dy = np.arange(y0, y1, dtype=np.float32)[:, None] + 0.5 - per_bone(ends[:, 0, 1])
+        run_x, run_y = map(per_bone, (ends[:, 1] - ends[:, 0]).T)
+        along = ((dx * run_x + dy * run_y) / (run_x**2 + run_y**2)).clip(0, 1)
+        dx, dy = dx - along * run_x, dy - along * run_y
+        radius = per_bone(radii[:, 0]) + along * per_bone(radii[:, 1] - radii[:, 0])
+        distances = np.sqrt(dx * dx + dy * dy) - radius
+
+        # A soft minimum melts the bones together; the same weights blend their surface normals.
+        melt, nearest = np.float32(part.melt * unit), distances.min(axis=0)
+        pull = np.exp(np.maximum((nearest - distances) / melt, -30))
+        distance = nearest - 0.5 * melt * np.log(pull.sum(axis=0))
+        pull = np.sqrt(np.sqrt(pull))
+        normal_x, normal_y = ((pull * offset / radius).sum(axis=0) / pull.sum(axis=0) for offset in (dx, dy))
+        facing = np.sqrt((1 - normal_x**2 - normal_y**2).clip(0))
+        light = (0.78 * facing - 0.3 * normal_x - 0.42 * normal_y).clip(0, 1)[..., None]
+
+        alpha = (0.5 - distance).clip(0, 1)
+        if part.is_flat:
+            colour = part.colour * (0.85 + 0.15 * light)
+        else:
+            colour = part.colour * (np.array([0.66, 0.55, 0.52]) * (1 - light) + 1.06 * light)  # shade stays warm
+            shadow = 0.35 * np.exp(-distance.clip(0) / (0.025 * unit)) * shaded[region]
+            image[region] *= 1 - shadow[..., None]
+        image[region] += alpha[..., None] * (colour - image[region])
+        coverage[region] = np.maximum(coverage[region], alpha)

@@ -1,0 +1,139 @@
+"""Steady oriented boxes from masks.
+
+A mask's smallest rectangle jumps: its angle is only defined up to a quarter turn, a round object has none, and
+fingers or the frame's edge eat into its sides. So each quantity is fitted over time, trusting clear frames most.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+from scipy import ndimage, sparse
+from scipy.sparse.linalg import spsolve
+
+from hoi_core.arrays import Array, Boxes, Mask
+from hoi_core.layout.geometry import runs, turn
+
+QUARTER = 90  # candidate angles, a degree apart
+OCCLUSION_SECONDS = 1.5  # a dip in area that is shorter than this is occlusion, not distance
+TURN_COST = 0.004  # for a degree, against one frame of worst fit at 30 frames a second
+
+
+@dataclass(frozen=True)
+class BoxTrack:
+    steady: Boxes  # (N, 5) the object as it probably is, hidden parts included
+    cover: Boxes  # (N, 5) the same, grown smoothly until it holds every pixel of the mask
+    clearness: Array  # (N,) higher where less of the object is hidden; 0 without it
+
+    @property
+    def present(self) -> Array:
+        return ~np.isnan(self.steady[:, 0])
+
+
+@dataclass(frozen=True)
+class _Outline:
+    hull: Array  # (P, 2) pixel corners
+    area: float
+    on_edge: Array  # (P,) bool: cut off by the frame
+
+
+def fit_boxes(masks: Iterable[Mask], fps: float) -> BoxTrack:
+    """At the start of each appearance the box's `height` is the side nearest to upright; it turns on from there."""
+    outlines = [_outline(mask) for mask in masks]
+    steady, cover = np.full((2, len(outlines), 5), np.nan)
+    clearness = np.zeros(len(outlines))
+    seen = np.array([outline is not None for outline in outlines])
+    # An object that is hidden for a moment comes back turned as it was.
+    bridged = ndimage.grey_closing(seen, size=max(round(OCCLUSION_SECONDS * fps), 1) | 1, mode="constant") | seen
+    for run in runs(bridged):
+        frames = [index for index in run if seen[index]]
+        if frames:
+            shown = [outline for index in frames if (outline := outlines[index])]
+            steady[frames], cover[frames], clearness[frames] = _fit(shown, np.array(frames), fps)
+    return BoxTrack(steady, cover, clearness)
+
+
+def _outline(mask: Mask) -> _Outline | None:
+    contours, _ = cv2.findContours(mask.astype(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+    if not contours:
+        return None
+    pixels = cv2.convexHull(np.concatenate(contours))
+    corners = (pixels + np.array([(0, 0), (1, 0), (0, 1), (1, 1)], np.int32)).reshape(-1, 2)
+    hull = cv2.convexHull(corners)[:, 0].astype(float)
+    on_edge = ((hull <= 1) | (hull >= np.array(mask.shape[::-1]) - 1)).any(axis=1)
+    return _Outline(hull, float(np.count_nonzero(mask)), on_edge)
+
+
+def _fit(outlines: list[_Outline], frames: Array, fps: float) -> tuple[Boxes, Boxes, Array]:
+    areas = np.array([outline.area for outline in outlines])
+    whole_areas = ndimage.grey_closing(areas, size=round(OCCLUSION_SECONDS * fps) | 1, mode="reflect")
+    is_cut = np.array([outline.on_edge.any() for outline in outlines])
+    trust = (areas / whole_areas) ** 6 * np.where(is_cut, 0.05, 1)
+
+    angles = _smooth(_angles(outlines, trust * 30 / fps), np.sqrt(trust), frames, 0.08 * fps)
+    local = [turn(outline.hull, -angle) for outline, angle in zip(outlines, angles, strict=True)]
+    low, high = np.array([p.min(axis=0) for p in local]), np.array([p.max(axis=0) for p in local])  # (N, 2)
+    sizes = np.exp(_smooth(np.log(high - low), trust, frames, 0.2 * fps))
+
+    # What is hidden could lie on either side, except that the frame's edge says which.
+    hidden = np.maximum(sizes - (high - low), 0)
+    towards_edge = np.array([_side_of_cut(p, o.on_edge) for p, o in zip(local, outlines, strict=True)])
+    middle = (low + high) / 2
+    certainty = 1 / (1 + (20 * (hidden / sizes).max(axis=1)) ** 2)
+    centres = _smooth(turn(middle + towards_edge * hidden / 2, angles), certainty, frames, 0.04 * fps)
+    # Smoothing must not let the box lag behind a fast hand.
+    slack = hidden / 2 + 0.02 * sizes
+    local_centres = np.clip(turn(centres, -angles), middle - slack, middle + slack)
+    centres = turn(local_centres, angles)
+
+    needed = np.maximum(2 * np.maximum(high - local_centres, local_centres - low), sizes)
+    growth = ndimage.uniform_filter1d(ndimage.maximum_filter1d(needed - sizes, 5, axis=0), 5, axis=0)
+    cover = np.maximum(sizes + growth, needed)
+    clearness = areas / sizes.prod(axis=1) * trust
+    return np.column_stack([centres, sizes, angles]), np.column_stack([centres, cover, angles]), clearness
+
+
+def _angles(outlines: list[_Outline], trust: Array) -> Array:
+    """The unwrapped path of angles that best trades tight boxes against turning (Viterbi)."""
+    degrees = np.arange(QUARTER)
+    steps = (degrees[:, None] - degrees + 45) % QUARTER - 45  # (to, from)
+    turning = TURN_COST * np.abs(steps) * (1 + np.abs(steps) / 30)
+    total = 2 * TURN_COST * np.abs(steps[:, 0])  # without evidence, start upright
+    came_from = np.empty((len(outlines), QUARTER), np.uint8)
+    for index, outline in enumerate(outlines):
+        box_areas = np.ptp(turn(outline.hull[:, None], -np.radians(degrees)), axis=0).prod(axis=1)  # (90,)
+        misfit = box_areas / box_areas.min() - 1
+        # Every box fits a round outline about equally, so such a frame has no say.
+        say = np.clip((misfit.max() - 0.08) / 0.2, 0, 1) * trust[index]
+        options = total + turning
+        came_from[index] = options.argmin(axis=1)
+        total = options.min(axis=1) + say * misfit / max(misfit.max(), 1e-9)
+    path = [int(total.argmin())]
+    for choices in came_from[:0:-1]:
+        path.append(int(choices[path[-1]]))
+    return np.radians(np.unwrap(steps[path[::-1], 0], period=QUARTER))
+
+
+def _side_of_cut(points: Array, on_edge: Array) -> Array:
+    """(2,) from -1 to 1: the end of each box axis at which the frame cuts the outline; 0 if it does not."""
+    if not on_edge.any():
+        return np.zeros(2)
+    position = (points - points.min(axis=0)) / np.ptp(points, axis=0)
+    return (position[on_edge].max(axis=0) > 0.97).astype(float) - (position[on_edge].min(axis=0) < 0.03)
+
+
+def _smooth(values: Array, weights: Array, frames: Array, span: float) -> Array:
+    """Whittaker's smoother: near `values` (N, ...) where `weights` are high, with little bending over `span` frames."""
+    if len(frames) < 3:
+        return values
+    slopes = sparse.diags(1 / np.diff(frames)) @ _difference(len(frames))
+    bends = _difference(len(frames) - 1) @ slopes
+    weights = weights / weights.max() + 1e-6
+    system = sparse.diags(weights) + span**4 * (bends.T @ bends)
+    smoothed = spsolve(system.tocsc(), (values.T * weights).T).reshape(values.shape)
+    return np.clip(smoothed, values.min(axis=0), values.max(axis=0))  # no overshoot past unclear ends
+
+
+def _difference(count: int) -> sparse.spmatrix:
+    return sparse.diags([-1.0, 1.0], [0, 1], shape=(count - 1, count))

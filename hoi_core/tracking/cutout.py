@@ -1,0 +1,68 @@
+"""Cuts the product out of its photo: by the photo's own alpha, else with SAM."""
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from hoi_core.arrays import Frame, Mask
+from hoi_core.errors import InputError
+from hoi_core.layout.product import Product
+from hoi_core.media.fill import grow
+from hoi_core.tracking.sam import Prompt, Sam, bounding_rect, full_mask, square_around, without_specks
+from hoi_core.tracking.target import Box, check_box
+
+WORKING_SIDE = 1536  # larger photos are scaled down to this first
+
+
+def cut_out(photo: Image.Image, sam: Sam, box: Box | None = None) -> Product:
+    """`photo` is RGBA. `box` says which object is meant; without it, the main one is."""
+    if box:
+        check_box(box, photo.size, "product box", "photo")
+    # A few transparent pixels are a screenshot's rounded corners, not an outline.
+    if (np.asarray(photo.getchannel("A")) < 128).mean() > 0.002:
+        return Product(photo.crop(box) if box else photo)
+    scale = min(WORKING_SIDE / max(photo.size), 1)
+    size = (max(round(photo.width * scale), 1), max(round(photo.height * scale), 1))
+    image = np.asarray(photo.convert("RGB").resize(size, Image.Resampling.LANCZOS))
+    x0, y0, x1, y1 = (scale * edge for edge in box) if box else bounding_rect(_main_object(image, sam))
+    # A second look, close up, gives finer edges.
+    rect = square_around((x0 + x1) / 2, (y0 + y1) / 2, 1.25 * max(x1 - x0, y1 - y0) + 8, image.shape)
+    logits, ratings = sam.propose(image, rect, [Prompt.box(x0, y0, x1, y1)])
+    masks = [_solid(full_mask(candidate, rect, image.shape)) for candidate in logits[0]]
+    mask = masks[int(np.argmax([rating * mask.sum() for rating, mask in zip(ratings[0], masks, strict=True)]))]
+    if not mask.any():
+        raise InputError("found no object in the product photo: give a product box, or a photo with transparency")
+    fringe = 0.004 * np.sqrt(mask.sum())  # edge pixels are part background
+    alpha = cv2.GaussianBlur(255 * grow(mask, -1.5 * fringe).astype(np.uint8), (0, 0), max(fringe, 0.5))
+    return Product(Image.fromarray(np.dstack([image, alpha])))
+
+
+def _main_object(image: Frame, sam: Sam) -> Mask:
+    """The largest clear-cut object near the middle. Ground, sky and walls run into the photo's border."""
+    height, width = image.shape[:2]
+    grid = np.linspace(0.2, 0.8, 6)
+    points = [Prompt.point(x * width, y * height) for x in grid for y in grid]
+    # A point finds a part of a many-coloured product more surely than the whole, and a box finds the whole.
+    insets = (0.05, 0.15, 0.28)
+    boxes = [Prompt.box(x * width, y * height, (1 - x) * width, (1 - y) * height) for x in insets for y in insets]
+    found = [sam.propose(image, (0, 0, width, height), prompts) for prompts in (points, boxes)]
+    logits = np.concatenate([np.concatenate(candidates) for candidates, _ in found])
+    ratings = np.concatenate([ratings.ravel() for _, ratings in found])
+    masks = logits > 0  # (K, h, w)
+    stability = (logits > 1).sum(axis=(1, 2)) / np.maximum((logits > -1).sum(axis=(1, 2)), 1)
+    on_border = np.concatenate([masks[:, 0], masks[:, -1], masks[:, :, 0], masks[:, :, -1]], axis=1).mean(axis=1)
+    offsets = np.linspace(-1, 1, masks.shape[1]) ** 2
+    central_area = (masks * np.exp(-2 * (offsets[:, None] + offsets))).mean(axis=(1, 2))
+    scores = ratings**2 * stability * central_area * np.exp(-((on_border / 0.05) ** 2))
+    mask = without_specks(full_mask(logits[scores.argmax()], (0, 0, width, height), image.shape), 0.1)
+    if mask.mean() < 0.002:
+        raise InputError("found no object in the product photo: give a product box, or a photo with transparency")
+    return mask
+
+
+def _solid(mask: Mask) -> Mask:
+    """Without specks or pinholes (labels and highlights); a handle's hole is large enough to stay."""
+    mask = without_specks(mask)
+    _, labels, stats, _ = cv2.connectedComponentsWithStats((~mask).astype(np.uint8))
+    solid: Mask = mask | (stats[:, cv2.CC_STAT_AREA] < 0.015 * mask.sum())[labels]
+    return solid

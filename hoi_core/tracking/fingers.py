@@ -1,0 +1,72 @@
+"""Finds the hand in front of the object: whatever bites deepest into its outline, followed by SAM."""
+
+from collections.abc import Iterator
+
+import cv2
+import numpy as np
+
+from hoi_core.arrays import Array, Frame, Mask
+from hoi_core.layout.geometry import side
+from hoi_core.media.fill import convex_hull, grow
+from hoi_core.media.masks import Masks
+from hoi_core.media.video import Video
+from hoi_core.tracking.both_ways import follow_both_ways
+from hoi_core.tracking.boxes import BoxTrack
+from hoi_core.tracking.sam import INSIDE, OUTSIDE, Prompt, Rect, Sam, full_mask, square_around, without_specks
+
+FRAMES_TRIED = 5
+LEAST_BITE = 0.025  # radius of the gap, over the object's side
+
+
+def track_fingers(sam: Sam, video: Video, masks: Masks, boxes: BoxTrack) -> Masks:
+    """The masks are empty if nothing that could be a hand ever hides the object."""
+    shape = (video.height, video.width)
+    present = np.flatnonzero(boxes.present)
+    x, y, extent = (
+        np.interp(np.arange(len(video)), present, values[present])
+        for values in (*boxes.steady[:, :2].T, boxes.cover[:, 2:4].max(axis=1))
+    )
+    rects = [square_around(*square, shape) for square in zip(x, y, 1.9 * extent, strict=True)]
+
+    def bite(index: int) -> float:
+        return _deepest(convex_hull(masks[index]) & ~masks[index])[0] / float(side(boxes.steady[index]))
+
+    stretches = np.array_split(present, min(FRAMES_TRIED, len(present)))
+    tried = {max(stretch[:: len(stretch) // 12 + 1].tolist(), key=bite) for stretch in stretches}
+    best: tuple[float, int, Mask] | None = None
+    for index, frame in enumerate(video.frames()):
+        if index in tried:
+            for score, hand in _candidates(sam, frame, masks[index], rects[index], float(side(boxes.steady[index]))):
+                if best is None or score > best[0]:
+                    best = score, index, hand
+    if best is None:
+        return Masks(Masks.of([np.zeros(shape, bool)]).pngs * len(video))
+    return follow_both_ways(sam, video, best[1], best[2], "following the hand", rects)
+
+
+def _deepest(region: Mask) -> tuple[float, tuple[float, float]]:
+    """The radius and centre of the largest disc in `region`."""
+    depth: Array = cv2.distanceTransform(np.pad(region, 1).astype(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_5)
+    _, radius, _, (x, y) = cv2.minMaxLoc(depth)
+    return radius, (x - 0.5, y - 0.5)
+
+
+def _candidates(sam: Sam, frame: Frame, mask: Mask, rect: Rect, object_side: float) -> Iterator[tuple[float, Mask]]:
+    """SAM's masks for the gaps in the object's outline, scored; a gap may as well show the background."""
+    hull = convex_hull(mask)
+    count, labels = cv2.connectedComponents(grow(hull & ~mask, -max(LEAST_BITE * object_side, 1)).astype(np.uint8))
+    gaps = sorted((_deepest(labels == label) for label in range(1, count)), reverse=True)[:4]
+    if not gaps:
+        return
+    on_object = _deepest(mask)[1]
+    logits, ratings = sam.propose(frame, rect, [Prompt((centre, on_object), (INSIDE, OUTSIDE)) for _, centre in gaps])
+    ring = grow(hull, 0.15 * object_side) & ~grow(hull, 0.03 * object_side)
+    well_inside = grow(hull, -0.03 * object_side)
+    for candidate, rating in zip(logits.reshape(-1, *logits.shape[2:]), ratings.ravel(), strict=True):
+        hand = without_specks(full_mask(candidate, rect, frame.shape))
+        is_apart = (hand & mask).sum() < 0.1 * min(hand.sum(), mask.sum())
+        # A hand comes in from one side. A wall lies all round, and a handle's hole stays inside.
+        comes_from_one_side = 0.03 < (hand & ring).sum() / max(ring.sum(), 1) < 0.45
+        if is_apart and comes_from_one_side:
+            hidden = (hand & well_inside & ~mask).sum() / hull.sum()
+            yield float(rating**2 * np.sqrt(hidden * min(hand.sum() / hull.sum(), 0.6))), hand & ~mask

@@ -1,0 +1,199 @@
+"""SAM 2.1 through transformers, at any input size: masks on one image, and one mask followed through a video."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+
+from hoi_core.arrays import Array, Frame, Mask
+from hoi_core.errors import InputError
+from hoi_core.recipe import Tracking
+
+log = logging.getLogger(__name__)
+
+Rect = tuple[int, int, int, int]  # x0, y0, x1, y1
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+OUTSIDE, INSIDE, TOP_LEFT, BOTTOM_RIGHT = range(4)  # SAM's point labels
+REMEMBERED = 16  # frames; SAM looks no further back, except at the prompted one
+CONTEXT = 1.9  # the crop's side over the object's
+
+
+@dataclass(frozen=True)
+class Prompt:
+    points: tuple[tuple[float, float], ...]
+    labels: tuple[int, ...]
+
+    @classmethod
+    def box(cls, x0: float, y0: float, x1: float, y1: float) -> "Prompt":
+        return cls(((x0, y0), (x1, y1)), (TOP_LEFT, BOTTOM_RIGHT))
+
+    @classmethod
+    def point(cls, x: float, y: float) -> "Prompt":
+        return cls(((x, y),), (INSIDE,))
+
+
+def bounding_rect(mask: Mask) -> Rect:
+    x, y, width, height = cv2.boundingRect(mask.astype(np.uint8))
+    return x, y, x + width, y + height
+
+
+def square_around(x: float, y: float, side: float, shape: tuple[int, ...]) -> Rect:
+    """A square near (x, y), moved into the frame and cut to it."""
+    width, height = min(round(side), shape[1]), min(round(side), shape[0])
+    x0 = int(np.clip(x - width / 2, 0, shape[1] - width))
+    y0 = int(np.clip(y - height / 2, 0, shape[0] - height))
+    return x0, y0, x0 + width, y0 + height
+
+
+def without_specks(mask: Mask, least_share: float = 0.03) -> Mask:
+    """Drops islands far smaller than the mask: one stray pixel would stretch the box."""
+    _, labels, stats, _ = cv2.connectedComponentsWithStats(mask.astype(np.uint8))
+    keep = stats[:, cv2.CC_STAT_AREA] >= least_share * mask.sum()
+    keep[0] = False
+    return keep[labels]
+
+
+def full_mask(logits: Array, rect: Rect, shape: tuple[int, ...]) -> Mask:
+    """(h, w) logits over `rect` as a mask of the whole frame."""
+    x0, y0, x1, y1 = rect
+    mask = np.zeros(shape[:2], bool)
+    mask[y0:y1, x0:x1] = cv2.resize(logits, (x1 - x0, y1 - y0), interpolation=cv2.INTER_CUBIC) > 0
+    return mask
+
+
+class Sam:
+    """Loads its weights on first use, so that given masks and cached tracks need no download."""
+
+    def __init__(self, settings: Tracking) -> None:
+        self.name = settings.model
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.size = settings.size or (1024 if self.device.type == "cuda" else 384)
+
+    def propose(self, image: Frame, rect: Rect, prompts: list[Prompt]) -> tuple[Array, Array]:
+        """Three masks for each prompt (all of one length): logits (P, 3, h, w) over `rect`, and ratings (P, 3)."""
+        model, logits, ratings = self._image_model, [], []
+        size = model.config.prompt_encoder_config.image_size
+        with torch.inference_mode(), self._autocast():
+            embeddings = model.get_image_embeddings(self._pixels(image, rect, size)[None])
+            for first in range(0, len(prompts), 16):
+                points, labels = self._points(prompts[first : first + 16], rect, size)
+                output = model(image_embeddings=embeddings, input_points=points, input_labels=labels)
+                logits.append(output.pred_masks[0].float().cpu().numpy())
+                ratings.append(output.iou_scores[0].float().cpu().numpy())
+        return np.concatenate(logits), np.concatenate(ratings)
+
+    def follow(
+        self, frames: Iterable[Frame], start: Prompt | Mask, rects: Iterable[Rect] | None = None
+    ) -> Iterator[Mask]:
+        """The mask on every frame, given a prompt or a mask on the first.
+
+        SAM sees a crop that travels with the object (or `rects`), so that a small input size still gives fine edges.
+        """
+        from transformers import Sam2VideoInferenceSession
+
+        session = Sam2VideoInferenceSession(inference_device=self.device, inference_state_device=self.device, dtype=torch.float32)
+        slot = session.obj_id_to_idx(0)
+        given = None if rects is None else iter(rects)
+        camera = _Camera(start, self.size)
+        for index, frame in enumerate(frames):
+            rect = camera.rect(frame.shape) if given is None else next(given)
+            if index == 0:
+                self._prompt(session, slot, start, rect)
+            with self._autocast():
+                output = self._video_model(session, frame_idx=index, frame=self._pixels(frame, rect, self.size))
+            mask = without_specks(full_mask(output.pred_masks[0, 0].float().cpu().numpy(), rect, frame.shape))
+            camera.see(mask)
+            # The session would otherwise keep every frame and its memory.
+            session.processed_frames.pop(index)
+            session.output_dict_per_obj[slot]["non_cond_frame_outputs"].pop(index - REMEMBERED, None)
+            yield mask
+
+    def _prompt(self, session: Any, slot: int, start: Prompt | Mask, rect: Rect) -> None:
+        if isinstance(start, Prompt):
+            points, labels = self._points([start], rect, self.size)
+            session.add_point_inputs(slot, 0, {"point_coords": points, "point_labels": labels})
+        else:
+            x0, y0, x1, y1 = rect
+            small = cv2.resize(start[y0:y1, x0:x1].astype(np.float32), (self.size, self.size)) > 0.5
+            session.add_mask_inputs(slot, 0, torch.from_numpy(small)[None, None])
+        session.obj_with_new_inputs = [0]
+
+    def _pixels(self, image: Frame, rect: Rect, size: int) -> torch.Tensor:
+        x0, y0, x1, y1 = rect
+        interpolation = cv2.INTER_AREA if min(x1 - x0, y1 - y0) > size else cv2.INTER_LINEAR
+        crop = cv2.resize(image[y0:y1, x0:x1], (size, size), interpolation=interpolation)
+        return torch.from_numpy(((crop / 255 - MEAN) / STD).astype(np.float32)).permute(2, 0, 1).to(self.device)
+
+    def _points(self, prompts: list[Prompt], rect: Rect, size: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Coordinates (1, P, N, 2) in SAM's input, and labels (1, P, N)."""
+        x0, y0, x1, y1 = rect
+        points = (np.array([prompt.points for prompt in prompts]) - (x0, y0)) * size / (x1 - x0, y1 - y0)
+        labels = torch.tensor([[prompt.labels for prompt in prompts]], dtype=torch.int32, device=self.device)
+        return torch.tensor(points[None], dtype=torch.float32, device=self.device), labels
+
+    def _autocast(self) -> torch.autocast:
+        """bfloat16 halves the time where the hardware has it, and multiplies it where it is emulated."""
+        native = self.device.type == "cuda" or bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=native)
+
+    @cached_property
+    def _video_model(self) -> Any:
+        from transformers import Sam2VideoModel
+
+        return self._load(Sam2VideoModel, self.size)
+
+    @cached_property
+    def _image_model(self) -> Any:
+        from transformers import Sam2Model
+
+        return self._load(Sam2Model, max(self.size, 512))  # a handful of images, so the size costs little
+
+    def _load(self, model_class: Any, size: int) -> Any:
+        import transformers
+
+        transformers.logging.set_verbosity_error()  # the image model leaves the memory weights unused, at length
+        transformers.logging.disable_progress_bar()
+        log.debug("loading %s at %d px", self.name, size)
+        try:
+            config = model_class.config_class.from_pretrained(self.name)
+            config.image_size = config.prompt_encoder_config.image_size = size
+            config.vision_config.backbone_feature_sizes = [[size // stride] * 2 for stride in (4, 8, 16)]
+            config.memory_attention_rope_feat_sizes = [size // 16] * 2
+            model, report = model_class.from_pretrained(
+                self.name, config=config, use_safetensors=True, output_loading_info=True
+            )
+        except OSError as error:
+            raise InputError(f"cannot load tracking.model {self.name}: {str(error).splitlines()[0]}") from error
+        if report["missing_keys"]:
+            raise InputError(f"tracking.model {self.name} is not SAM 2.1: {len(report['missing_keys'])} weights missing")
+        return model.to(self.device).eval()
+
+
+class _Camera:
+    """Keeps a crop on the object. It widens at once, narrows slowly, and opens up while the object is lost."""
+
+    def __init__(self, start: Prompt | Mask, least_side: int) -> None:
+        self.least_side, self.x, self.y, self.side = least_side, 0.0, 0.0, 0.0
+        if not isinstance(start, Prompt):
+            self.see(start)
+        elif TOP_LEFT in start.labels:
+            self._frame(*start.points[0], *start.points[1])
+
+    def rect(self, shape: tuple[int, ...]) -> Rect:
+        self.side = min(self.side or np.inf, max(shape[:2]))  # a point says nothing of the object's size
+        return square_around(self.x, self.y, max(self.side, self.least_side), shape)
+
+    def see(self, mask: Mask) -> None:
+        if mask.any():
+            self._frame(*bounding_rect(mask))
+        else:
+            self.side *= 1.15
+
+    def _frame(self, x0: float, y0: float, x1: float, y1: float) -> None:
+        self.x, self.y = (x0 + x1) / 2, (y0 + y1) / 2
+        self.side = max(CONTEXT * max(x1 - x0, y1 - y0), 0.97 * self.side)

@@ -1,0 +1,43 @@
+"""How a user says which object in a video is the held one."""
+
+from dataclasses import dataclass
+
+from upath import UPath
+
+from hoi_core.errors import InputError
+
+Box = tuple[float, float, float, float]  # x0, y0, x1, y1
+
+
+@dataclass(frozen=True)
+class Target:
+    """One of a box or a point on the frame shown at `at` seconds, or a mask for every frame."""
+
+    box: Box | None = None
+    point: tuple[float, float] | None = None
+    mask: UPath | None = None
+    at: float | None = None
+
+    def __post_init__(self) -> None:
+        given = [name for name in ("box", "point", "mask") if getattr(self, name) is not None]
+        if len(given) != 1:
+            found = f", not {' and '.join(given)}" if given else ""
+            raise InputError(f"say which object is held with one of box, point and mask{found}")
+
+    def check(self, size: tuple[int, int]) -> None:
+        if self.box:
+            check_box(self.box, size, "box", "frame")
+        if self.point and not (0 <= self.point[0] < size[0] and 0 <= self.point[1] < size[1]):
+            raise InputError(f"point {_spelled(self.point)} is outside the {size[0]}x{size[1]} frame")
+
+
+def check_box(box: Box, size: tuple[int, int], name: str, picture: str) -> None:
+    x0, y0, x1, y1 = box
+    if not (x0 < x1 and y0 < y1):
+        raise InputError(f"{name} {_spelled(box)} is empty: it is X0,Y0,X1,Y1 with X0 < X1 and Y0 < Y1")
+    if x0 < 0 or y0 < 0 or x1 > size[0] or y1 > size[1]:
+        raise InputError(f"{name} {_spelled(box)} reaches outside the {size[0]}x{size[1]} {picture}")
+
+
+def _spelled(numbers: tuple[float, ...]) -> str:
+    return ",".join(f"{number:g}" for number in numbers)

@@ -1,0 +1,1 @@
+"""Training pairs, their storage, and the loop that learns from them."""

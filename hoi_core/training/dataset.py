@@ -1,0 +1,134 @@
+"""A prepared dataset: a Parquet shard of encoded pairs for each clip, and a manifest for each version.
+
+Shards are named by content and never rewritten, so a new version changes nothing under a running job.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from pydantic import BaseModel
+from safetensors.torch import load, save
+from upath import UPath
+
+from hoi_core.errors import InputError
+from hoi_core.models.conditioning import Tensors
+from hoi_core.models.pretrained import ENCODER_PARTS, fetch
+from hoi_core.recipe import STAGES, Recipe, Stage, differences
+from hoi_core.store import content_digest, fingerprint, locate, read_json, staged, write_json
+from hoi_core.training.pairs import Pair
+
+VERSION = 1
+Split = Literal["train", "validation", "test"]
+SCHEMA = pa.schema(
+    [(name, pa.int32()) for name in ("first_frame", "variant", "width", "height")]
+    + [(stage, pa.large_binary()) for stage in STAGES],  # safetensors, in fp16
+    metadata={"version": str(VERSION)},
+)
+
+
+class Clip(BaseModel):
+    id: str
+    video: str
+    split: Split
+    shard: str
+    buckets: list[tuple[int, int]]  # of each row
+
+
+class Rejection(BaseModel):
+    id: str
+    reason: str
+
+
+class Manifest(BaseModel):
+    recipe: dict[str, Any]
+    encoding: dict[str, Any]
+    clips: list[Clip]
+    rejected: list[Rejection]
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.model_dump(mode="json"))
+
+
+@dataclass(frozen=True)
+class Sample:
+    shard: str
+    row: int
+    bucket: tuple[int, int]
+
+
+def encoding_of(recipe: Recipe) -> dict[str, Any]:
+    """Everything that the latents depend on. Encoders count by their weights, wherever they came from."""
+    encoding = recipe.model_dump(mode="json", include={"hole", "placement", "views", "fusion", "pairs"})
+    del encoding["pairs"]["validation_share"]
+    for stage in STAGES:
+        model = recipe.model_of(stage)
+        encoding[stage] = {"codec": model.codec.model_dump()}
+        if model.base:
+            folder = locate(fetch(model.base, *ENCODER_PARTS[stage]))
+            for part in ENCODER_PARTS[stage]:
+                weights = sorted((folder / part).glob("*.safetensors"))
+                encoding[stage][part] = fingerprint(*map(content_digest, weights))
+    encoding["keyframe"]["panel"] = recipe.keyframe.panel
+    return encoding
+
+
+class Dataset:
+    def __init__(self, root: UPath, version: str | None = None) -> None:
+        """The latest version, unless one is named."""
+        self.root = root
+        self.version = version or read_json(root / "dataset.json", "dataset", VERSION)["latest"]
+        self.manifest = Manifest(**read_json(root / "versions" / f"{self.version}.json", "dataset", VERSION))
+
+    @classmethod
+    def commit(cls, root: UPath, manifest: Manifest) -> "Dataset":
+        write_json(root / "versions" / f"{manifest.fingerprint}.json", {"version": VERSION, **manifest.model_dump()})
+        write_json(root / "dataset.json", {"version": VERSION, "latest": manifest.fingerprint})
+        return cls(root, manifest.fingerprint)
+
+    def check_encoded_for(self, recipe: Recipe) -> None:
+        if changes := differences(self.manifest.encoding, encoding_of(recipe)):
+            raise InputError(f"dataset {self.root} was encoded for another recipe; in this one, {'; '.join(changes)}")
+
+    def samples(self, split: Split) -> list[Sample]:
+        clips = (clip for clip in self.manifest.clips if clip.split == split)
+        return [Sample(clip.shard, row, bucket) for clip in clips for row, bucket in enumerate(clip.buckets)]
+
+    def read(self, samples: Iterable[Sample], stage: Stage) -> Tensors:
+        """A batch, in fp32. The samples share a bucket."""
+        rows = []
+        for sample in samples:
+            with shard_path(self.root, sample.shard).open("rb") as reader:
+                cell = pq.ParquetFile(reader).read_row_group(sample.row, columns=[stage], use_threads=False)
+            rows.append(load(cell[stage][0].as_py()))
+        return {name: torch.cat([row[name] for row in rows]).float() for name in rows[0]}
+
+
+def shard_path(root: UPath, shard: str) -> UPath:
+    return root / "shards" / f"{shard}.parquet"
+
+
+def write_shard(path: UPath, pairs: Iterable[Pair]) -> None:
+    """A row group for each pair, so that one can be read alone."""
+    with staged(path) as partial, pq.ParquetWriter(partial, SCHEMA, use_dictionary=False, write_statistics=False) as writer:
+        for pair in pairs:
+            encoded = [_serialised(pair.tensors[stage]) for stage in STAGES]
+            row = (pair.first_frame, pair.variant, *pair.bucket, *encoded)
+            writer.write_table(pa.table([[value] for value in row], schema=SCHEMA))
+
+
+def shard_buckets(path: UPath) -> list[tuple[int, int]]:
+    with path.open("rb") as reader:
+        table = pq.ParquetFile(reader).read(columns=["width", "height"], use_threads=False)
+    return list(zip(table["width"].to_pylist(), table["height"].to_pylist(), strict=True))
+
+
+def _serialised(tensors: Tensors) -> bytes:
+    halves = {name: tensor.half().cpu().contiguous() for name, tensor in tensors.items()}
+    if not all(tensor.isfinite().all() for tensor in halves.values()):
+        raise FloatingPointError("an encoder gave values that are not finite in fp16")
+    return save(halves)

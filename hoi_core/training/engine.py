@@ -1,0 +1,69 @@
+"""What the training loop needs of a sharded model. `fsdp2.py` and `zero3.py` provide it."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from hoi_core.models.architecture import Config, build_empty
+from hoi_core.models.tensor_files import Stretch
+from hoi_core.recipe import Cluster, Recipe, Stage, Training
+from hoi_core.training.lora import add_lora
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Engine(Protocol):
+    """Both kinds of sharding give a rank one stretch of each flattened tensor, so they share a checkpoint format."""
+
+    transformer: Any
+    holds_first_copy: bool  # where shards are replicated, only one copy is saved
+
+    def weights(self) -> dict[str, Stretch]:
+        """This rank's part of every parameter, as live views; trainable ones in fp32."""
+        ...
+
+    def moments(self) -> dict[str, Stretch]:
+        """Adam's state, as live views named `exp_avg/<parameter>` and `exp_avg_sq/<parameter>`."""
+        ...
+
+    def loaded(self, updates: int) -> None:
+        """Call after writing to those views. `updates` is the number of optimizer steps behind them."""
+        ...
+
+    def backward(self, loss: Tensor) -> None:
+        """Accumulates gradients, which are averaged over all ranks."""
+        ...
+
+    def step(self, learning_rate: float) -> float:
+        """Clips, updates and returns the gradient's norm. If that is not finite, no rank updates."""
+        ...
+
+
+def compute_dtype(cluster: Cluster) -> torch.dtype:
+    return torch.bfloat16 if cluster.precision == "bf16" else torch.float32
+
+
+def make_optimizer(transformer: Any, training: Training) -> torch.optim.AdamW:
+    trainable = [parameter for parameter in transformer.parameters() if parameter.requires_grad]
+    return torch.optim.AdamW(trainable, training.learning_rate, betas=(0.9, 0.95), weight_decay=training.weight_decay, fused=True)
+
+
+def start_moments(optimizer: torch.optim.Optimizer, parameter: Tensor) -> None:
+    """Adam makes its state on the first step, but a checkpoint needs somewhere to load it before that."""
+    step = torch.zeros((), device=parameter.device)
+    optimizer.state[parameter] = {"step": step} | {moment: torch.zeros_like(parameter) for moment in MOMENTS}
+
+
+def blocks_of(transformer: Any) -> list[Any]:
+    return [module for module in transformer.modules() if type(module).__name__ in transformer._repeated_blocks]
+
+
+def build_trainable(stage: Stage, recipe: Recipe, config: Config) -> Any:
+    """The DiT with no weights yet, ready to be sharded."""
+    transformer = build_empty(stage, config)
+    if lora := recipe.model_of(stage).training.lora:
+        add_lora(transformer, blocks_of(transformer), lora, frozen_dtype=compute_dtype(recipe.cluster))
+    if recipe.cluster.activation_checkpointing:
+        transformer.enable_gradient_checkpointing()
+    return transformer.train()

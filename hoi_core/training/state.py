@@ -1,0 +1,70 @@
+"""A rank's share of everything that training changes: where it starts from, and what a checkpoint holds."""
+
+from pathlib import Path
+
+import torch
+
+from hoi_core.models.architecture import Config, transformer_class
+from hoi_core.models.tensor_files import Stretch, TensorFiles
+from hoi_core.recipe import Recipe, Stage
+from hoi_core.store import locate, seed_from
+from hoi_core.training.checkpoint import Checkpoint
+from hoi_core.training.engine import Engine
+from hoi_core.training.lora import base_name, initial_adapter
+
+
+class State:
+    def __init__(self, engine: Engine, stage: Stage, recipe: Recipe) -> None:
+        self._engine, self._stage, self._recipe = engine, stage, recipe
+        self._decay = recipe.model_of(stage).training.ema
+        parameters = dict(engine.transformer.named_parameters())
+        self._shapes = {name: getattr(p, "ds_shape", p.shape) for name, p in parameters.items()}
+        self._trained = {name: part for name, part in engine.weights().items() if parameters[name].requires_grad}
+        self._average = {
+            name: Stretch(part.start, torch.empty_like(part.values)) for name, part in self._trained.items() if self._decay
+        }
+
+    def to_save(self) -> dict[str, Stretch]:
+        """Frozen weights are left out: they are the base model's."""
+        groups = (("weights", self._trained), ("ema", self._average))
+        return {f"{kind}/{name}": part for kind, parts in groups for name, part in parts.items()} | self._engine.moments()
+
+    def load(self, config: Config, origin: Path | None, checkpoint: Checkpoint | None) -> None:
+        """From `checkpoint`, else from `origin` (a base model or a bundle's stage), else from the seed."""
+        untouched = {name: part for name, part in self._engine.weights().items() if not (checkpoint and name in self._trained)}
+        if untouched:
+            self._load_initial(untouched, config, origin)
+        if checkpoint:
+            stored = checkpoint.tensors()
+            for name, part in self.to_save().items():
+                part.values.copy_(stored.read(name, part.start, len(part.values)))
+        else:
+            for name, part in self._average.items():
+                part.values.copy_(self._trained[name].values)
+        self._engine.loaded(checkpoint.progress.updates if checkpoint else 0)
+
+    def update_average(self, updates: int) -> None:
+        if self._decay:
+            decay = min(self._decay, updates / (updates + 9))  # a young average would be mostly the initial weights
+            for name, part in self._average.items():
+                part.values.lerp_(self._trained[name].values, 1 - decay)
+
+    def _load_initial(self, parts: dict[str, Stretch], config: Config, origin: Path | None) -> None:
+        files = TensorFiles.of_model(locate(origin / "transformer")) if origin else None
+        fresh = {} if files else self._fresh_weights(config)
+        for name, part in parts.items():
+            stored_as, count = base_name(name), len(part.values)
+            if stored_as and files:
+                part.values.copy_(files.read(stored_as, part.start, count))
+                continue
+            seed = seed_from(self._recipe.seed, name)
+            whole = fresh[stored_as] if stored_as else initial_adapter(name, self._shapes[name], seed)
+            part.values.copy_(whole.flatten()[part.start :][:count])
+
+    def _fresh_weights(self, config: Config) -> dict[str, torch.Tensor]:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed_from(self._recipe.seed, self._stage))
+            weights: dict[str, torch.Tensor] = transformer_class(self._stage)(**config).state_dict()
+        for name in ("proj_out.weight", "proj_out.bias"):  # DiT's own start: predict nothing
+            weights[name].zero_()
+        return weights

@@ -1,0 +1,1 @@
+"""The `hoi` command and the built-in recipes."""

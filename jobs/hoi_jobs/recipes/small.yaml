@@ -1,0 +1,44 @@
+# The full method at about a million parameters a DiT, trained from scratch on a CPU: for the demo and the tests.
+views:
+  window: 9
+  buckets: [[96, 96], [80, 112], [112, 80], [64, 128], [128, 64]]
+pairs:
+  variants: 3
+  # A model this small answers a misaligned reference with blur, so it gets little jitter.
+  colour_jitter: 0.03
+  scale_jitter: 0.01
+  angle_jitter: 1
+keyframe:
+  codec: {kind: cosine, channels: 16}
+  transformer:
+    in_channels: 192  # 2x2 cells of 16 noisy, 16 condition and 4x4 mask channels
+    out_channels: 64
+    num_layers: 1
+    num_single_layers: 2
+    num_attention_heads: 4
+    attention_head_dim: 32
+    axes_dims_rope: [4, 14, 14]
+    joint_attention_dim: 16
+    pooled_projection_dim: 16
+  panel: 0.25
+  prediction: correction
+  training:
+    {steps: 1500, batch: 8, micro_batch: 8, learning_rate: 0.002, warmup: 50, decay_share: 0.5, shift: 8, outside_weight: 0.2}
+  sampling: {steps: 4, shift: 8}
+video:
+  codec: {kind: cosine, channels: 28}
+  transformer:
+    in_channels: 60  # 28 noisy, 4 mask and 28 condition channels
+    out_channels: 28
+    num_layers: 3
+    num_attention_heads: 4
+    attention_head_dim: 32
+    ffn_dim: 256
+    text_dim: 16
+    freq_dim: 64
+  prediction: correction
+  training:
+    {steps: 1300, batch: 4, micro_batch: 4, learning_rate: 0.002, warmup: 50, decay_share: 0.5, shift: 8, outside_weight: 0.2}
+  sampling: {steps: 4, shift: 8}
+upkeep:
+  log_every: 100

@@ -1,0 +1,81 @@
+"""Connects to the cluster in RAY_ADDRESS, or starts an embedded Ray that is closed to the outside.
+
+Ray reads these settings when it is imported, so `hoi_pipelines/__init__.py` calls `configure` before anything else.
+"""
+
+import logging
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+from hoi_core.errors import InputError
+
+LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+_CLOSED = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, on every system: bind to 127.0.0.1
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",
+    "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
+    "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
+    "RAY_TRAIN_ENABLE_STATE_ACTOR_RECONCILIATION": "0",  # needs the dashboard
+}
+_QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "HF_HUB_DISABLE_TELEMETRY": "1", "RAY_DATA_DISABLE_PROGRESS_BARS": "1"}
+_configured_in_time = False
+
+
+def is_embedded() -> bool:
+    return os.environ.get("RAY_ADDRESS", "") in ("", "local")
+
+
+def configure() -> None:
+    global _configured_in_time
+    for name, value in _QUIET.items():
+        os.environ.setdefault(name, value)
+    # Workers, and programs that imported Ray first, keep the settings that their Ray started with.
+    if is_embedded() and "ray" not in sys.modules:
+        os.environ.update(_CLOSED, RAY_AUTH_TOKEN=secrets.token_hex(32))
+        _configured_in_time = True
+
+
+@contextmanager
+def ray_session() -> Iterator[None]:
+    """Ray for the length of the block. A connection that is already open is used and left open."""
+    import ray
+
+    if ray.is_initialized():
+        yield
+        return
+    if is_embedded():
+        _start_embedded()
+    else:
+        try:
+            ray.init(logging_level=logging.ERROR, log_to_driver=False)
+        except ConnectionError as error:
+            raise InputError(f"no Ray cluster answers at RAY_ADDRESS={os.environ['RAY_ADDRESS']}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _start_embedded() -> None:
+    import ray
+
+    if not _configured_in_time:
+        raise RuntimeError("import hoi_pipelines before ray, or the embedded Ray would be open to the network")
+    real_home = str(Path.home())
+    # Unless it finds this file in HOME, Ray asks three cloud metadata addresses where it runs.
+    with tempfile.TemporaryDirectory() as home, patch.dict(os.environ, HOME=home):
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+            runtime_env={"env_vars": {"HOME": real_home}},
+        )
