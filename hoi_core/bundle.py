@@ -3,7 +3,7 @@
 Each stage's folder is in the hub's layout: `transformer/`, and `vae/` and so on if it has them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,12 +39,15 @@ class Bundle:
         content = read_json(folder / MARKER, "bundle", VERSION)
         return cls(folder, Recipe.model_validate(content["recipe"]), content["stages"])
 
-    def check_fits(self, recipe: Recipe, stages: tuple[Stage, ...] = STAGES) -> None:
+    def check_fits(self, recipe: Recipe, stages: tuple[Stage, ...] = STAGES, rendering: bool = True) -> None:
         """Refuses a recipe that these weights and embedded prompts were not made for."""
         free = {"training", "sampling", "panel", "embedded_guidance"}
         ours, theirs = ({s: r.model_of(s).model_dump(exclude=free) for s in stages} for r in (self.recipe, recipe))
         if changes := differences(ours, theirs):
             raise InputError(f"bundle {self.folder} does not fit the recipe, in which {'; '.join(changes)}")
+        for stage in stages if rendering else ():
+            if recipe.model_of(stage).sampling.guidance > 1 and not self.stages[stage]["prompt_dropout"]:
+                raise InputError(f"bundle {self.folder} was trained without prompt dropout, so {stage} guidance must be 1")
 
     def load(self, recipe: Recipe, device: torch.device) -> tuple[Conditioner, dict[Stage, Denoiser[Any]]]:
         self.check_fits(recipe)
@@ -52,8 +55,6 @@ class Bundle:
         denoisers = {}
         with local_folder(self.folder) as folder:
             for stage in STAGES:
-                if recipe.model_of(stage).sampling.guidance > 1 and not self.recipe.model_of(stage).training.prompt_dropout:
-                    raise InputError(f"bundle {self.folder} was trained without prompt dropout, so {stage} guidance must be 1")
                 transformer = load_strictly(transformer_class(stage), folder / stage / "transformer", dtype).to(device)
                 prompts = load_file(folder / stage / PROMPTS, str(device))
                 denoisers[stage] = make_denoiser(stage, recipe, transformer, prompts, dtype)
@@ -61,22 +62,27 @@ class Bundle:
             return Conditioner(recipe, encoders, device), denoisers
 
 
-def export_bundle(checkpoints: dict[Stage, Checkpoint], folder: UPath) -> Bundle:
-    """Joins two checkpoints, a tensor at a time. They may come from different runs, if those lay frames out alike."""
+def export_bundle(checkpoints: dict[Stage, Checkpoint], folder: UPath, adjust: Callable[[dict[str, Any]], Recipe] = Recipe.model_validate) -> Bundle:
+    """Joins two checkpoints, a tensor at a time. They may come from different runs, if those lay frames out alike.
+
+    `adjust` turns their joint recipe into the one that the bundle renders with.
+    """
     recipes = {stage: Recipe.model_validate(checkpoints[stage].progress.recipe) for stage in STAGES}
     layouts = [recipes[stage].model_dump(include={"hole": {"kind"}, "placement": True, "fusion": True}) for stage in STAGES]
     if changes := differences(*layouts):
         raise InputError(f"the checkpoints were trained for different layouts: in the video one, {'; '.join(changes)}")
     stages = {stage: _provenance(checkpoints[stage], recipes[stage]) for stage in STAGES}
+    trained = recipes["video"].model_copy(update={"keyframe": recipes["keyframe"].keyframe})
+    recipe = adjust(trained.model_dump())
+    Bundle(folder, trained, stages).check_fits(recipe)
     if (folder / MARKER).exists():
-        if (existing := Bundle.open(folder)).stages != stages:
+        if (existing := Bundle.open(folder)).stages != stages or existing.recipe != recipe:
             raise InputError(f"{folder} already holds another bundle")
         return existing
     if folder.exists() and (not folder.is_dir() or any(_is_foreign(child) for child in folder.iterdir())):
         raise InputError(f"{folder} is not an empty folder")
     for stage in STAGES:
         _export_stage(checkpoints[stage], recipes[stage], folder / stage)
-    recipe = recipes["video"].model_copy(update={"keyframe": recipes["keyframe"].keyframe})
     write_json(folder / MARKER, {"version": VERSION, "stages": stages, "recipe": recipe.model_dump(mode="json")})
     return Bundle.open(folder)
 
@@ -87,9 +93,10 @@ def _is_foreign(child: UPath) -> bool:
 
 
 def _provenance(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Any]:
-    base = recipe.model_of(checkpoint.progress.stage).base
+    model = recipe.model_of(checkpoint.progress.stage)
+    base = model.base
     kept = checkpoint.progress.model_dump(include={"step", "run_id", "dataset_version"})
-    return kept | {"base": base and base.model, "licence": base and base.licence}
+    return kept | {"base": base and base.model, "licence": base and base.licence, "prompt_dropout": model.training.prompt_dropout}
 
 
 def _export_stage(checkpoint: Checkpoint, recipe: Recipe, folder: UPath) -> None:

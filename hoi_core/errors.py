@@ -1,10 +1,14 @@
-"""Errors that the user can put right."""
+"""Errors that the command reports without a traceback."""
 
 from pydantic import ValidationError
 
 
 class InputError(Exception):
     """Wrong usage or input. The message is one line that names the cause."""
+
+
+class RunFailed(Exception):
+    """The input was fine, but the work did not finish."""
 
 
 def explain(error: ValidationError) -> str:

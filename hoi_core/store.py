@@ -31,6 +31,15 @@ def require_file(path: UPath, what: str) -> None:
         raise InputError(f"{what} {path} {'is a folder' if path.is_dir() else 'does not exist'}")
 
 
+def require_folder(folder: UPath) -> UPath:
+    """`folder`, if it could be written to. Nothing is created."""
+    if isinstance(folder, Path):
+        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        if not existing.is_dir() or not os.access(str(existing), os.W_OK):
+            raise InputError(f"cannot write to {folder}: {existing} is not a writable folder")
+    return folder
+
+
 @contextmanager
 def staged(destination: UPath) -> Iterator[Path]:
     """Yields a local path to write. It becomes `destination`, whole, only if the block succeeds."""

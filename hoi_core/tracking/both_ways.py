@@ -12,11 +12,11 @@ from hoi_core.arrays import Frame, Mask
 from hoi_core.media.masks import Masks
 from hoi_core.media.video import Video
 from hoi_core.progress import progress
-from hoi_core.tracking.sam import Prompt, Rect, Sam
+from hoi_core.tracking.sam import Rect, Sam
 
 
 def follow_both_ways(
-    sam: Sam, video: Video, anchor: int, start: Prompt | Mask, label: str, rects: Sequence[Rect] | None = None
+    sam: Sam, video: Video, anchor: int, start: Mask, label: str, rects: Sequence[Rect] | None = None
 ) -> Masks:
     frames = video.frames()
     # Videos decode forwards only, so the frames before the anchor wait on disk.

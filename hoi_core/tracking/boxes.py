@@ -101,18 +101,22 @@ def _angles(outlines: list[_Outline], trust: Array) -> Array:
     turning = TURN_COST * np.abs(steps) * (1 + np.abs(steps) / 30)
     total = 2 * TURN_COST * np.abs(steps[:, 0])  # without evidence, start upright
     came_from = np.empty((len(outlines), QUARTER), np.uint8)
+    angularity = np.empty(len(outlines))
     for index, outline in enumerate(outlines):
         box_areas = np.ptp(turn(outline.hull[:, None], -np.radians(degrees)), axis=0).prod(axis=1)  # (90,)
         misfit = box_areas / box_areas.min() - 1
         # Every box fits a round outline about equally, so such a frame has no say.
-        say = np.clip((misfit.max() - 0.08) / 0.2, 0, 1) * trust[index]
+        angularity[index] = misfit.max()
+        say = np.clip((angularity[index] - 0.08) / 0.2, 0, 1) * trust[index]
         options = total + turning
         came_from[index] = options.argmin(axis=1)
         total = options.min(axis=1) + say * misfit / max(misfit.max(), 1e-9)
     path = [int(total.argmin())]
     for choices in came_from[:0:-1]:
         path.append(int(choices[path[-1]]))
-    return np.radians(np.unwrap(steps[path[::-1], 0], period=QUARTER))
+    angles: Array = np.radians(np.unwrap(steps[path[::-1], 0], period=QUARTER))
+    # A ball's only straight side is the hand's bite: that shows how it turns, but not which way is up.
+    return angles - angles[0] if np.median(angularity) < 0.22 else angles
 
 
 def _side_of_cut(points: Array, on_edge: Array) -> Array:

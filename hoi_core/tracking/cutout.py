@@ -8,7 +8,7 @@ from hoi_core.arrays import Frame, Mask
 from hoi_core.errors import InputError
 from hoi_core.layout.product import Product
 from hoi_core.media.fill import grow
-from hoi_core.tracking.sam import Prompt, Sam, bounding_rect, full_mask, square_around, without_specks
+from hoi_core.tracking.sam import Prompt, Sam, bounding_rect, full_mask, without_specks
 from hoi_core.tracking.target import Box, check_box
 
 WORKING_SIDE = 1536  # larger photos are scaled down to this first
@@ -25,11 +25,7 @@ def cut_out(photo: Image.Image, sam: Sam, box: Box | None = None) -> Product:
     size = (max(round(photo.width * scale), 1), max(round(photo.height * scale), 1))
     image = np.asarray(photo.convert("RGB").resize(size, Image.Resampling.LANCZOS))
     x0, y0, x1, y1 = (scale * edge for edge in box) if box else bounding_rect(_main_object(image, sam))
-    # A second look, close up, gives finer edges.
-    rect = square_around((x0 + x1) / 2, (y0 + y1) / 2, 1.25 * max(x1 - x0, y1 - y0) + 8, image.shape)
-    logits, ratings = sam.propose(image, rect, [Prompt.box(x0, y0, x1, y1)])
-    masks = [_solid(full_mask(candidate, rect, image.shape)) for candidate in logits[0]]
-    mask = masks[int(np.argmax([rating * mask.sum() for rating, mask in zip(ratings[0], masks, strict=True)]))]
+    mask = _solid(sam.segment(image, Prompt.box(x0, y0, x1, y1)))  # a second look, close up, gives finer edges
     if not mask.any():
         raise InputError("found no object in the product photo: give a product box, or a photo with transparency")
     fringe = 0.004 * np.sqrt(mask.sum())  # edge pixels are part background

@@ -12,9 +12,10 @@ from hoi_core.media.masks import Masks
 from hoi_core.media.video import Video
 from hoi_core.tracking.both_ways import follow_both_ways
 from hoi_core.tracking.boxes import BoxTrack
-from hoi_core.tracking.sam import INSIDE, OUTSIDE, Prompt, Rect, Sam, full_mask, square_around, without_specks
+from hoi_core.tracking.sam import CONTEXT, INSIDE, OUTSIDE, Prompt, Rect, Sam, full_mask, square_around, without_specks
 
 FRAMES_TRIED = 5
+LEAST_HIDDEN = (0, 0.03)  # share of the object, for the first hand and for a second, which must be worth its time
 LEAST_BITE = 0.025  # radius of the gap, over the object's side
 
 
@@ -26,22 +27,38 @@ def track_fingers(sam: Sam, video: Video, masks: Masks, boxes: BoxTrack) -> Mask
         np.interp(np.arange(len(video)), present, values[present])
         for values in (*boxes.steady[:, :2].T, boxes.cover[:, 2:4].max(axis=1))
     )
-    rects = [square_around(*square, shape) for square in zip(x, y, 1.9 * extent, strict=True)]
+    rects = [square_around(*square, shape) for square in zip(x, y, CONTEXT * extent, strict=True)]
+    hands = Masks(Masks.of([np.zeros(shape, bool)]).pngs * len(video))
+    for least_hidden in LEAST_HIDDEN:
+        found = _find_hand(sam, video, masks, hands, side(boxes.steady), rects, least_hidden)
+        if found is None:
+            break
+        hand = follow_both_ways(sam, video, *found, "following a hand", rects)
+        hands = Masks.of(map(np.logical_or, hands, hand))
+    return hands
 
-    def bite(index: int) -> float:
-        return _deepest(convex_hull(masks[index]) & ~masks[index])[0] / float(side(boxes.steady[index]))
 
-    stretches = np.array_split(present, min(FRAMES_TRIED, len(present)))
-    tried = {max(stretch[:: len(stretch) // 12 + 1].tolist(), key=bite) for stretch in stretches}
-    best: tuple[float, int, Mask] | None = None
-    for index, frame in enumerate(video.frames()):
-        if index in tried:
-            for score, hand in _candidates(sam, frame, masks[index], rects[index], float(side(boxes.steady[index]))):
-                if best is None or score > best[0]:
-                    best = score, index, hand
-    if best is None:
-        return Masks(Masks.of([np.zeros(shape, bool)]).pngs * len(video))
-    return follow_both_ways(sam, video, best[1], best[2], "following the hand", rects)
+def _find_hand(
+    sam: Sam, video: Video, masks: Masks, hands: Masks, sides: Array, rects: list[Rect], least_hidden: float
+) -> tuple[int, Mask] | None:
+    """A frame and the mask on it that best explain the gaps that `hands` leave."""
+
+    def gaps(index: int) -> Mask:
+        return convex_hull(masks[index]) & ~masks[index] & ~hands[index]
+
+    present = np.flatnonzero(~np.isnan(sides))
+    tried = {
+        max(stretch[:: len(stretch) // 12 + 1].tolist(), key=lambda index: _deepest(gaps(index))[0] / sides[index])
+        for stretch in np.array_split(present, min(FRAMES_TRIED, len(present)))
+    }
+    candidates = (
+        (score, index, hand)
+        for index, frame in enumerate(video.frames())
+        if index in tried
+        for score, hand in _candidates(sam, frame, masks[index], gaps(index), rects[index], sides[index], least_hidden)
+    )
+    best = max(candidates, key=lambda candidate: candidate[0], default=None)
+    return best and best[1:]
 
 
 def _deepest(region: Mask) -> tuple[float, tuple[float, float]]:
@@ -51,15 +68,15 @@ def _deepest(region: Mask) -> tuple[float, tuple[float, float]]:
     return radius, (x - 0.5, y - 0.5)
 
 
-def _candidates(sam: Sam, frame: Frame, mask: Mask, rect: Rect, object_side: float) -> Iterator[tuple[float, Mask]]:
+def _candidates(sam: Sam, frame: Frame, mask: Mask, gaps: Mask, rect: Rect, object_side: float, least_hidden: float) -> Iterator[tuple[float, Mask]]:
     """SAM's masks for the gaps in the object's outline, scored; a gap may as well show the background."""
     hull = convex_hull(mask)
-    count, labels = cv2.connectedComponents(grow(hull & ~mask, -max(LEAST_BITE * object_side, 1)).astype(np.uint8))
-    gaps = sorted((_deepest(labels == label) for label in range(1, count)), reverse=True)[:4]
-    if not gaps:
+    count, labels = cv2.connectedComponents(grow(gaps, -max(LEAST_BITE * object_side, 1)).astype(np.uint8))
+    bites = sorted((_deepest(labels == label) for label in range(1, count)), reverse=True)[:4]
+    if not bites:
         return
     on_object = _deepest(mask)[1]
-    logits, ratings = sam.propose(frame, rect, [Prompt((centre, on_object), (INSIDE, OUTSIDE)) for _, centre in gaps])
+    logits, ratings = sam.propose(frame, rect, [Prompt((centre, on_object), (INSIDE, OUTSIDE)) for _, centre in bites])
     ring = grow(hull, 0.15 * object_side) & ~grow(hull, 0.03 * object_side)
     well_inside = grow(hull, -0.03 * object_side)
     for candidate, rating in zip(logits.reshape(-1, *logits.shape[2:]), ratings.ravel(), strict=True):
@@ -67,6 +84,6 @@ def _candidates(sam: Sam, frame: Frame, mask: Mask, rect: Rect, object_side: flo
         is_apart = (hand & mask).sum() < 0.1 * min(hand.sum(), mask.sum())
         # A hand comes in from one side. A wall lies all round, and a handle's hole stays inside.
         comes_from_one_side = 0.03 < (hand & ring).sum() / max(ring.sum(), 1) < 0.45
-        if is_apart and comes_from_one_side:
-            hidden = (hand & well_inside & ~mask).sum() / hull.sum()
+        hidden = (hand & well_inside & gaps).sum() / hull.sum()
+        if is_apart and comes_from_one_side and hidden > least_hidden:
             yield float(rating**2 * np.sqrt(hidden * min(hand.sum() / hull.sum(), 0.6))), hand & ~mask

@@ -87,10 +87,20 @@ class Sam:
                 ratings.append(output.iou_scores[0].float().cpu().numpy())
         return np.concatenate(logits), np.concatenate(ratings)
 
-    def follow(
-        self, frames: Iterable[Frame], start: Prompt | Mask, rects: Iterable[Rect] | None = None
-    ) -> Iterator[Mask]:
-        """The mask on every frame, given a prompt or a mask on the first.
+    def segment(self, image: Frame, prompt: Prompt) -> Mask:
+        """The object that `prompt` points at, seen close up once its extent is known."""
+        rect = (0, 0, image.shape[1], image.shape[0])
+        if TOP_LEFT in prompt.labels:
+            corners = np.array(prompt.points)
+            rect = square_around(*corners.mean(axis=0), 1.5 * np.ptp(corners, axis=0).max() + 16, image.shape)
+        logits, ratings = self.propose(image, rect, [prompt])
+        # Of about equally good masks the largest is the whole: the mug with its handle.
+        good = logits[0][ratings[0] >= ratings[0].max() - 0.04]
+        mask = without_specks(full_mask(good[(good > 0).sum(axis=(1, 2)).argmax()], rect, image.shape), 0.005)
+        return mask if TOP_LEFT in prompt.labels or not mask.any() else self.segment(image, Prompt.box(*bounding_rect(mask)))
+
+    def follow(self, frames: Iterable[Frame], start: Mask, rects: Iterable[Rect] | None = None) -> Iterator[Mask]:
+        """The mask on every frame, given the one on the first.
 
         SAM sees a crop that travels with the object (or `rects`), so that a small input size still gives fine edges.
         """
@@ -103,25 +113,19 @@ class Sam:
         for index, frame in enumerate(frames):
             rect = camera.rect(frame.shape) if given is None else next(given)
             if index == 0:
-                self._prompt(session, slot, start, rect)
+                crop = start[rect[1] : rect[3], rect[0] : rect[2]].astype(np.float32)
+                small = cv2.resize(crop, (self.size, self.size), interpolation=cv2.INTER_AREA) > 0.5
+                session.add_mask_inputs(slot, 0, torch.from_numpy(small)[None, None])
+                session.obj_with_new_inputs = [0]
             with self._autocast():
                 output = self._video_model(session, frame_idx=index, frame=self._pixels(frame, rect, self.size))
-            mask = without_specks(full_mask(output.pred_masks[0, 0].float().cpu().numpy(), rect, frame.shape))
+            logits = output.pred_masks[0, 0].float().cpu().numpy()
+            mask = without_specks(full_mask(logits, rect, frame.shape), 0.005) if index else start
             camera.see(mask)
             # The session would otherwise keep every frame and its memory.
             session.processed_frames.pop(index)
             session.output_dict_per_obj[slot]["non_cond_frame_outputs"].pop(index - REMEMBERED, None)
             yield mask
-
-    def _prompt(self, session: Any, slot: int, start: Prompt | Mask, rect: Rect) -> None:
-        if isinstance(start, Prompt):
-            points, labels = self._points([start], rect, self.size)
-            session.add_point_inputs(slot, 0, {"point_coords": points, "point_labels": labels})
-        else:
-            x0, y0, x1, y1 = rect
-            small = cv2.resize(start[y0:y1, x0:x1].astype(np.float32), (self.size, self.size)) > 0.5
-            session.add_mask_inputs(slot, 0, torch.from_numpy(small)[None, None])
-        session.obj_with_new_inputs = [0]
 
     def _pixels(self, image: Frame, rect: Rect, size: int) -> torch.Tensor:
         x0, y0, x1, y1 = rect
@@ -177,23 +181,17 @@ class Sam:
 class _Camera:
     """Keeps a crop on the object. It widens at once, narrows slowly, and opens up while the object is lost."""
 
-    def __init__(self, start: Prompt | Mask, least_side: int) -> None:
+    def __init__(self, start: Mask, least_side: int) -> None:
         self.least_side, self.x, self.y, self.side = least_side, 0.0, 0.0, 0.0
-        if not isinstance(start, Prompt):
-            self.see(start)
-        elif TOP_LEFT in start.labels:
-            self._frame(*start.points[0], *start.points[1])
+        self.see(start)
 
     def rect(self, shape: tuple[int, ...]) -> Rect:
-        self.side = min(self.side or np.inf, max(shape[:2]))  # a point says nothing of the object's size
         return square_around(self.x, self.y, max(self.side, self.least_side), shape)
 
     def see(self, mask: Mask) -> None:
         if mask.any():
-            self._frame(*bounding_rect(mask))
+            x0, y0, x1, y1 = bounding_rect(mask)
+            self.x, self.y = (x0 + x1) / 2, (y0 + y1) / 2
+            self.side = max(CONTEXT * max(x1 - x0, y1 - y0), 0.97 * self.side)
         else:
-            self.side *= 1.15
-
-    def _frame(self, x0: float, y0: float, x1: float, y1: float) -> None:
-        self.x, self.y = (x0 + x1) / 2, (y0 + y1) / 2
-        self.side = max(CONTEXT * max(x1 - x0, y1 - y0), 0.97 * self.side)
+            self.side = min(1.15 * self.side, max(mask.shape))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from upath import UPath
 
 from hoi_core.errors import InputError
+from hoi_core.media.video import Video
 
 Box = tuple[float, float, float, float]  # x0, y0, x1, y1
 
@@ -24,7 +25,12 @@ class Target:
             found = f", not {' and '.join(given)}" if given else ""
             raise InputError(f"say which object is held with one of box, point and mask{found}")
 
-    def check(self, size: tuple[int, int]) -> None:
+    def check(self, video: Video) -> None:
+        size = (video.width, video.height)
+        if self.mask and not self.mask.exists():
+            raise InputError(f"mask {self.mask} does not exist")
+        if self.at is not None:
+            video.frame_at(self.at)
         if self.box:
             check_box(self.box, size, "box", "frame")
         if self.point and not (0 <= self.point[0] < size[0] and 0 <= self.point[1] < size[1]):

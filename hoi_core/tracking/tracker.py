@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 
 from upath import UPath
 
@@ -28,26 +29,25 @@ class Tracker:
     def __init__(self, settings: Tracking, cache: UPath) -> None:
         self.sam, self.cache = Sam(settings), cache
 
-    def key(self, path: UPath, start: float, end: float | None, target: Target) -> str:
+    def key(self, video_digest: str, start: float, end: float | None, target: Target) -> str:
         """Names a track without decoding anything."""
         if target.mask:
             how = [content_digest(target.mask, "mask")]
         else:
             how = [fingerprint(target.box, target.point, target.at, self.sam.name, self.sam.size)]
-        return fingerprint(content_digest(path, "video"), float(start), end, *how)
+        return fingerprint(video_digest, float(start), end, *how)
 
     def path(self, key: str) -> UPath:
         return self.cache / "tracks" / f"{key}.parquet"
 
     def track(self, video: Video, target: Target) -> Track:
-        target.check((video.width, video.height))
-        key = self.key(video.path, video.start, video.end, target)
-        masks = self._cached(key, lambda: self._find(video, target))
-        boxes = fit_boxes(masks, video.timeline.fps)
-        if not boxes.present.any():
-            reason = f"mask {target.mask} is empty on every frame" if target.mask else "SAM found no object there"
-            raise InputError(f"nothing to track in {video.path}: {reason}")
-        return Track(key, masks, boxes)
+        key = self.key(content_digest(video.path), video.start, video.end, target)
+        masks = self.masks(video, target, key)
+        return Track(key, masks, fit_boxes(masks, video.timeline.fps))
+
+    def masks(self, video: Video, target: Target, key: str) -> Masks:
+        target.check(video)
+        return self._cached(key, lambda: self._find(video, target))
 
     def fingers(self, video: Video, track: Track) -> Masks:
         key = fingerprint(track.key, "fingers", self.sam.name, self.sam.size)
@@ -55,10 +55,16 @@ class Tracker:
 
     def _find(self, video: Video, target: Target) -> Masks:
         if target.mask:
-            return read_masks(target.mask, video)
+            masks = read_masks(target.mask, video)
+            if not any(mask.any() for mask in masks):
+                raise InputError(f"mask {target.mask} is empty on every frame")
+            return masks
         anchor = 0 if target.at is None else video.frame_at(target.at)
         prompt = Prompt.box(*target.box) if target.box else Prompt.point(*target.point or ())
-        return follow_both_ways(self.sam, video, anchor, prompt, "tracking the object")
+        start = self.sam.segment(next(islice(video.frames(), anchor, None)), prompt)
+        if not start.any():
+            raise InputError(f"SAM found no object at that {'box' if target.box else 'point'} in {video.path}")
+        return follow_both_ways(self.sam, video, anchor, start, "tracking the object")
 
     def _cached(self, key: str, find: Callable[[], Masks]) -> Masks:
         if self.path(key).exists():

@@ -1,0 +1,53 @@
+"""The demo's page: each swap as one side-by-side video, and the run's figures."""
+
+from importlib.resources import files
+
+import numpy as np
+from jinja2 import Environment
+from PIL import Image, ImageDraw, ImageFont
+from upath import UPath
+
+from hoi_core.arrays import Array, Frame
+from hoi_core.layout.product import Product
+from hoi_core.layout.view import View
+from hoi_core.media.mp4 import write_mp4
+from hoi_core.media.video import Timeline
+from hoi_core.studio.scene import FPS
+from hoi_core.studio.swaps import Scores
+
+PAPER, INK, HIGHLIGHT = (244, 242, 238), (36, 38, 46), (255, 255, 255)
+CAPTION_HEIGHT, GAP = 34, 4
+
+
+def product_panel(product: Product, like: Frame) -> Frame:
+    """The photo as a still video as long and as high as `like` (F, H, W, 3)."""
+    height = like.shape[1]
+    width = height * 2 // 3 // 2 * 2
+    fitted = 0.8 * min(height, width / product.aspect)
+    drawn = product.draw(np.array([width / 2, height / 2, fitted * product.aspect, fitted, 0]), View.native(0, 0, width, height))
+    still = (255 * drawn[..., :3] + (1 - drawn[..., 3:]) * np.array((222, 220, 215))).clip(0, 255).astype(np.uint8)
+    return np.broadcast_to(still, (len(like), *still.shape))
+
+
+def hole_panel(source: Frame, holes: Array) -> Frame:
+    tinted: Frame = (source + 0.6 * holes[..., None] * (np.array(HIGHLIGHT, np.float32) - source)).astype(np.uint8)
+    return tinted
+
+
+def write_side_by_side(panels: dict[str, Frame], path: UPath) -> None:
+    """Captioned panels (F, H, w, 3) as one video, so that they stay in step, with its first frame as a poster."""
+    font, columns = ImageFont.load_default(17), []
+    for caption, frames in panels.items():
+        strip = Image.new("RGB", (frames.shape[2], CAPTION_HEIGHT), PAPER)
+        ImageDraw.Draw(strip).text((strip.width / 2, CAPTION_HEIGHT / 2), caption, INK, font, anchor="mm")
+        column = np.concatenate([np.broadcast_to(np.asarray(strip), (len(frames), *strip.size[::-1], 3)), frames], axis=1)
+        columns += [column, np.full((*column.shape[:2], GAP, 3), PAPER, np.uint8)]
+    video = np.concatenate(columns[:-1], axis=2)
+    write_mp4(path, video, Timeline.constant(len(video), FPS))
+    with path.with_suffix(".png").open("wb") as poster:
+        Image.fromarray(video[0]).save(poster, "PNG")
+
+
+def write_page(path: UPath, folders: list[str], scores: Scores, parameters: dict[str, int]) -> None:
+    template = Environment(autoescape=True).from_string((files(__package__) / "demo_page.html").read_text("utf-8"))
+    path.write_text(template.render(folders=folders, scores=scores, parameters=parameters), "utf-8")

@@ -1,0 +1,123 @@
+"""The `hoi` command's arguments and exit status. Nothing heavy is imported until they have parsed."""
+
+import argparse
+import logging
+import math
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+DONE, FAILED, WRONG_INPUT, SOME_ITEMS_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(WRONG_INPUT, f"{self.prog}: {message}\n")
+
+
+def _number(least: float = -math.inf, most: float = math.inf) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not (math.isfinite(value := float(text)) and least <= value <= most):
+            raise argparse.ArgumentTypeError(f"{text} is not a number from {least:g} to {most:g}")
+        return value
+
+    return number
+
+
+def _coordinates(count: int) -> Callable[[str], tuple[float, ...]]:
+    def coordinates(text: str) -> tuple[float, ...]:
+        values = tuple(map(_number(), text.split(",")))
+        if len(values) != count:
+            raise argparse.ArgumentTypeError(f"{text} is not {count} numbers with commas between them")
+        return values
+
+    return coordinates
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="hoi", description="Put another product in the hand. Every path may be an fsspec URL.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, default_recipe: str | None, caches: bool = False) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if default_recipe:
+            sub.add_argument("--recipe", help=f"a built-in name or a YAML file (default: {default_recipe})")
+            sub.add_argument("--set", action="append", default=[], metavar="A.B=C", help="change a recipe field; repeatable")
+        if caches:
+            sub.add_argument("--cache", metavar="URL", help="where tracks are kept and shared")
+        return sub
+
+    demo = command("demo", "train both DiTs on rendered clips and show their swaps", "small", caches=True)
+    demo.add_argument("--out", default="demo", metavar="DIR", help="default: demo")
+    demo.add_argument("--clips", type=int, default=300, metavar="N", help="training clips to render (default: 300)")
+
+    reenact = command("reenact", "put a product in the hand in one video", "the bundle's", caches=True)
+    reenact.add_argument("video")
+    reenact.add_argument("product", help="a photo; without transparency it is cut out by SAM")
+    reenact.add_argument("--model", required=True, help="a bundle, models:/name@alias, or draft")
+    reenact.add_argument("--out", required=True, metavar="FILE.mp4")
+    held = reenact.add_mutually_exclusive_group(required=True)
+    held.add_argument("--box", type=_coordinates(4), metavar="X0,Y0,X1,Y1", help="around the held object, in pixels")
+    held.add_argument("--point", type=_coordinates(2), metavar="X,Y", help="on the held object")
+    held.add_argument("--mask", metavar="VIDEO_OR_DIR", help="the held object on every frame, white on black")
+    reenact.add_argument("--at", type=_number(0), metavar="SECONDS", help="when the box or point holds (default: the start)")
+    reenact.add_argument("--start", type=_number(0), default=0.0, metavar="S", help="leave out what comes before")
+    reenact.add_argument("--end", type=_number(0), metavar="S", help="leave out what comes after")
+    reenact.add_argument("--scale", type=_number(0.05, 20), default=1.0, metavar="X", help="multiplies the product's sides")
+    reenact.add_argument("--rotate", type=_number(), default=0.0, metavar="DEG", help="turns the product clockwise")
+    reenact.add_argument("--seed", type=int, default=0, metavar="N")
+    reenact.add_argument("--audio", default="keep", metavar="keep|drop|FILE")
+    reenact.add_argument("--product-box", type=_coordinates(4), metavar="X0,Y0,X1,Y1", help="around the product in its photo")
+    reenact.add_argument("--fingers", metavar="VIDEO_OR_DIR", help="for draft: masks of what stays in front (default: SAM)")
+
+    prepare = command("prepare", "turn a table of clips into a training set", "small", caches=True)
+    prepare.add_argument("clips", help="a table with id, video, and box, point or mask")
+    prepare.add_argument("--out", required=True, metavar="DATASET")
+
+    train = command("train", "train the DiTs, or resume their training", "the dataset's")
+    train.add_argument("dataset")
+    train.add_argument("--out", required=True, metavar="RUN")
+    train.add_argument("--stage", choices=("keyframe", "video", "both"), default="both", help="both also exports RUN/bundle")
+    train.add_argument("--init", metavar="BUNDLE", help="start from these weights")
+
+    export = command("export", "join two checkpoints into a bundle", "the checkpoints'")
+    for stage in ("keyframe", "video"):
+        export.add_argument(f"--{stage}", required=True, metavar="CHECKPOINT", help="or a run, for its latest")
+    export.add_argument("--out", required=True, metavar="BUNDLE")
+    for sub in (train, export):
+        sub.add_argument("--register", metavar="NAME[@ALIAS]", help="add the bundle to MLflow's registry (alias: candidate)")
+
+    plan = command("plan", "memory, sizes and hours of a training run, without a GPU", "the dataset's, else wan14b")
+    plan.add_argument("dataset", nargs="?", help="a prepared dataset, for its real buckets and size")
+    plan.add_argument("--stage", choices=("keyframe", "video", "both"), default="both")
+    plan.add_argument("--pairs", type=int, default=38_000, metavar="N", help="without a dataset (default: 38000)")
+    plan.add_argument("--mfu", type=_number(0.01, 1), default=0.3, help="assumed share of the GPUs' peak (default: 0.3)")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    from hoi_core.errors import InputError, RunFailed
+    from hoi_jobs import commands
+
+    handler = logging.StreamHandler()
+    loggers = [logging.getLogger(package) for package in ("hoi_core", "hoi_pipelines", "hoi_jobs")]
+    for logger in loggers:
+        logger.setLevel(logging.INFO)
+        logger.addHandler(handler)
+    on_term = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that partial files are removed
+    try:
+        status: int = getattr(commands, arguments.command)(arguments)
+    except (InputError, RunFailed, OSError, FloatingPointError) as error:
+        is_input = isinstance(error, InputError)
+        print(f"hoi {arguments.command}: {' '.join(str(error).splitlines()) if is_input else error}", file=sys.stderr)
+        return WRONG_INPUT if is_input else FAILED
+    except KeyboardInterrupt:
+        print(f"hoi {arguments.command}: interrupted; run it again to resume", file=sys.stderr)
+        return INTERRUPTED
+    finally:
+        signal.signal(signal.SIGTERM, on_term)
+        for logger in loggers:
+            logger.removeHandler(handler)
+    return status

@@ -1,0 +1,92 @@
+"""`hoi demo`: a draft, then prepare, train and reenact on rendered clips, and a page of the results."""
+
+import logging
+import time
+from dataclasses import asdict
+
+import numpy as np
+import torch
+from upath import UPath
+
+from hoi_core.arrays import Frame
+from hoi_core.bundle import Bundle, export_bundle
+from hoi_core.media.tables import read_video_table
+from hoi_core.media.video import Video
+from hoi_core.recipe import STAGES, Recipe
+from hoi_core.render.dit import DitRenderer
+from hoi_core.render.reenact import Swap, reenact
+from hoi_core.reports.demo_page import hole_panel, product_panel, write_page, write_side_by_side
+from hoi_core.store import write_json
+from hoi_core.studio.files import write_clip
+from hoi_core.studio.swaps import StudioSwap, score
+from hoi_core.tracking.target import Target
+from hoi_core.training.checkpoint import Checkpoint
+from hoi_pipelines.runtime import ray_session
+
+log = logging.getLogger(__name__)
+SHOWN = (0, 1, 2)  # the first held-out swaps
+SHOWN_FRAMES = 41
+
+
+def demo(out: UPath, recipe: Recipe, clips: int, cache: UPath) -> UPath:
+    """Returns the page."""
+    began = time.monotonic()
+
+    def announce(step: str) -> None:
+        log.info("[%3.0f s] %s", time.monotonic() - began, step)
+
+    swaps = {f"swap-{number}": StudioSwap(number, SHOWN_FRAMES) for number in SHOWN}
+    for name, swap in swaps.items():
+        write_clip(swap.source, out / name, with_fingers=True)
+        with (out / name / "product.png").open("wb") as photo:
+            swap.product.image.save(photo, "PNG")
+        reenact(_request(out / name), "draft", recipe, cache, out / name / "draft.mp4")
+    announce(f"a draft, made with no model, to watch meanwhile: {out / next(iter(swaps)) / 'draft.mp4'}")
+
+    # Ray and MLflow take seconds to import, which the draft need not wait for.
+    from hoi_pipelines.prepare import prepare
+    from hoi_pipelines.studio import render_training_set
+    from hoi_pipelines.train import train
+
+    with ray_session():
+        announce(f"rendering {clips} studio clips")
+        table = render_training_set(out / "clips", clips)
+        announce("preparing them")
+        prepare(read_video_table(table), recipe, out / "dataset", cache)
+        announce("training both DiTs")
+        train(out / "dataset", out / "run", recipe, STAGES)
+    bundle = export_bundle({stage: Checkpoint.find(out / "run", stage) for stage in STAGES}, out / "run" / "bundle")
+
+    announce(f"swapping in products that they never saw, with {bundle.folder}")
+    for name, swap in swaps.items():
+        _show(swap, bundle, recipe, cache, out / name)
+    renderer = DitRenderer(*bundle.load(recipe, torch.device("cuda" if torch.cuda.is_available() else "cpu")), seed=0)
+    scores = score(renderer)
+    write_json(out / "scores.json", asdict(scores))
+    parameters = {str(stage): denoiser.transformer.num_parameters() for stage, denoiser in renderer.denoisers.items()}
+    write_page(out / "index.html", list(swaps), scores, parameters)
+    announce(f"PSNR in the hole: {scores.hole:.1f} dB, against {scores.hole_from_condition:.1f} for the decoded condition")
+    announce(f"PSNR on the product: {scores.product:.1f} dB, against {scores.product_from_other_photo:.1f} with another's photo")
+    return out / "index.html"
+
+
+def _request(folder: UPath) -> Swap:
+    target = Target(mask=folder / "mask.mp4")
+    return Swap(folder / "video.mp4", folder / "product.png", target, fingers=folder / "fingers.mp4")
+
+
+def _show(swap: StudioSwap, bundle: Bundle, recipe: Recipe, cache: UPath, folder: UPath) -> None:
+    def frames(name: str) -> Frame:
+        return np.stack(list(Video(folder / name).frames()))
+
+    reenact(_request(folder), bundle, recipe, cache, folder / "result.mp4")
+    source = frames("video.mp4")
+    panels = {
+        "source": source,
+        "product": product_panel(swap.product, source),
+        "hole": hole_panel(source, swap.holes(swap.layout(recipe))),
+        "result (both DiTs)": frames("result.mp4"),
+        "draft (no model)": frames("draft.mp4"),
+        "truth": np.stack([shot.frame for shot in swap.truth]),
+    }
+    write_side_by_side(panels, folder / "side-by-side.mp4")

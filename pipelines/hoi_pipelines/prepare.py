@@ -1,0 +1,80 @@
+"""`hoi prepare` on Ray Data: table -> track -> encode -> manifest."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from pydantic import TypeAdapter
+from upath import UPath
+
+from hoi_core.errors import InputError
+from hoi_core.media.tables import VideoRow
+from hoi_core.preparation import Item, Preparation, assign_splits
+from hoi_core.progress import progress
+from hoi_core.recipe import Recipe
+from hoi_core.training.dataset import Clip, Dataset, Manifest, Rejection, encoding_of
+from hoi_pipelines.resources import require, slots
+from hoi_pipelines.runtime import ray_session
+
+log = logging.getLogger(__name__)
+ITEM = TypeAdapter(Item)
+
+
+def prepare(rows: list[VideoRow], recipe: Recipe, root: UPath, cache: UPath | None = None) -> Dataset:
+    preparation = Preparation(recipe, encoding_of(recipe), root, cache or root / "cache")
+    items = [Item(row) for row in rows]
+    with ray_session():
+        # One step after the other, so that each has every GPU: their costs differ too much to share them evenly.
+        items = _map(preparation, Preparation.track, items, "tracking clips")
+        items = _map(preparation, Preparation.encode, items, "encoding clips")
+
+    accepted = [item for item in items if not item.error]
+    rejected = [Rejection(id=item.row.id, reason=item.error) for item in items if item.error]
+    if not accepted:
+        raise InputError(f"none of the {len(rows)} clips can be used; {rejected[0].id}: {rejected[0].reason}")
+    clips = [
+        Clip(id=item.row.id, video=item.row.video, split=split, shard=item.shard, buckets=item.buckets or [])
+        for item, split in zip(accepted, assign_splits(accepted, recipe.pairs.validation_share), strict=True)
+    ]
+    for rejection in rejected:
+        log.warning("left out %s: %s", rejection.id, rejection.reason)
+    pairs, encoded = sum(len(clip.buckets) for clip in clips), sum(item.was_encoded for item in accepted)
+    log.info("%d pairs from %d of %d clips, %d of them newly encoded", pairs, len(clips), len(rows), encoded)
+    manifest = Manifest(recipe=recipe.model_dump(mode="json"), encoding=preparation.encoding, clips=clips, rejected=rejected)
+    return Dataset.commit(root, manifest)
+
+
+class _Step:
+    """An actor that keeps its models loaded. A clip's failure travels with the clip and costs no other."""
+
+    def __init__(self, preparation: Preparation, step: Callable[[Preparation, Item], None]) -> None:
+        self.preparation, self.step = preparation, step
+
+    def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
+        item = ITEM.validate_json(row["item"])
+        try:
+            if not item.error:
+                self.step(self.preparation, item)
+        except InputError as error:
+            item.error = str(error)
+        except Exception as error:
+            item.error = f"{type(error).__name__}: {error}"
+        return {"item": ITEM.dump_json(item).decode()}
+
+
+def _map(preparation: Preparation, step: Callable[[Preparation, Item], None], items: list[Item], label: str) -> list[Item]:
+    each = {"CPU": 1, "GPU": 1} if preparation.recipe.cluster.gpu else {"CPU": 1}
+    require(1, each)
+    actors = min(max(slots(each), 1), len(items))
+    rows = [{"item": ITEM.dump_json(item).decode()} for item in items]
+    results = ray.data.from_items(rows, override_num_blocks=min(len(items), 16 * actors)).map(
+        _Step,
+        fn_constructor_args=(preparation, step),
+        # With more in flight, one actor would queue the few long clips while another stood idle.
+        compute=ray.data.ActorPoolStrategy(size=actors, max_tasks_in_flight_per_actor=1),
+        num_cpus=each["CPU"],
+        num_gpus=each.get("GPU", 0),
+    )
+    done = (ITEM.validate_json(row["item"]) for row in progress(results.iter_rows(), len(items), label))
+    return sorted(done, key=lambda item: item.row.id)
