@@ -25,7 +25,7 @@ class Denoiser(ABC, Generic[Settings]):
     dtype: torch.dtype
 
     def __call__(self, noisy: Tensor, sigma: Tensor, given: Tensors, negative: Tensor) -> Tensor:
-        """`sigma` (B,) stays in fp32 throughout. `negative` (B,) bool picks the negative prompt."""
+        """`sigma` (B,) is fp32. `negative` (B,) bool picks the negative prompt."""
         prompt = {name: both.to(noisy.device)[negative.long()].to(self.dtype) for name, both in self.prompts.items()}
         cast = {name: tensor.to(self.dtype) for name, tensor in given.items()}
         output = self.predict(noisy.to(self.dtype), sigma, cast | prompt).float()

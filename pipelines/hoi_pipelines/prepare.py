@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-import ray
+import ray.data
 from pydantic import TypeAdapter
 from upath import UPath
 
@@ -24,6 +24,7 @@ ITEM = TypeAdapter(Item)
 def prepare(rows: list[VideoRow], recipe: Recipe, root: UPath, cache: UPath | None = None) -> Dataset:
     preparation = Preparation(recipe, encoding_of(recipe), root, cache or root / "cache")
     items = [Item(row) for row in rows]
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
     with ray_session():
         # One step after the other, so that each has every GPU: their costs differ too much to share them evenly.
         items = _map(preparation, Preparation.track, items, "tracking clips")

@@ -25,6 +25,8 @@ _CLOSED = {
     "RAY_TRAIN_ENABLE_STATE_ACTOR_RECONCILIATION": "0",  # needs the dashboard
 }
 _QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "HF_HUB_DISABLE_TELEMETRY": "1", "RAY_DATA_DISABLE_PROGRESS_BARS": "1"}
+# Ray warns of things that are normal here: more actors than cores, and how Ray Data builds its own actors.
+_QUIET_EMBEDDED = {"RAY_worker_maximum_startup_concurrency": "8", "RAY_BACKEND_LOG_LEVEL": "fatal"}
 _configured_in_time = False
 
 
@@ -34,7 +36,7 @@ def is_embedded() -> bool:
 
 def configure() -> None:
     global _configured_in_time
-    for name, value in _QUIET.items():
+    for name, value in (_QUIET | _QUIET_EMBEDDED if is_embedded() else _QUIET).items():
         os.environ.setdefault(name, value)
     # Workers, and programs that imported Ray first, keep the settings that their Ray started with.
     if is_embedded() and "ray" not in sys.modules:

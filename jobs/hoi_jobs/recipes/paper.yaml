@@ -1,0 +1,15 @@
+# The paper's setting on 8 H100s, with our additions off. It gives no hyperparameters, so these are wan14b's.
+extends: wan14b
+hole: {kind: paper}
+placement: {turn: false, size: hole}
+colour_anchor: false
+views:
+  crop: false
+  buckets: [[480, 832], [832, 480], [608, 608]]
+keyframe:
+  base:
+    model: black-forest-labs/FLUX.1-dev
+  conditioning: tokens
+  training: {outside_weight: 1}
+video:
+  training: {outside_weight: 1}

@@ -1,0 +1,26 @@
+# Our recommendation, for 8 H100s. Non-commercial, because of FLUX.1-Fill-dev.
+views:
+  window: 81
+  buckets: [[256, 256], [256, 384], [384, 256], [384, 384], [384, 576], [576, 384], [608, 608], [480, 832], [832, 480]]
+keyframe:
+  base:
+    model: black-forest-labs/FLUX.1-Fill-dev
+    licence: FLUX.1 [dev] Non-Commercial License, which covers fine-tunes too
+  prompt: On the left, a photo of a product. On the right, a hand holds the same product.
+  training: {steps: 10000, batch: 32, learning_rate: 1.0e-5, warmup: 200, outside_weight: 0.3}
+  sampling: {steps: 28}
+video:
+  base:
+    model: Wan-AI/Wan2.1-I2V-14B-480P-Diffusers
+    licence: Apache-2.0
+  prompt: A person holds a product in their hand and shows it to the camera.
+  negative_prompt: Blurred, distorted product, deformed hands, extra fingers, flicker.
+  training: {steps: 5000, batch: 16, learning_rate: 1.0e-5, warmup: 200, outside_weight: 0.3}
+  sampling: {steps: 40, shift: 3}
+cluster:
+  workers: 8
+  gpu: true
+  cpus: 4
+  shard_size: 8  # one node; further nodes hold copies
+  precision: bf16
+  activation_checkpointing: true

@@ -1,0 +1,47 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+import hoi_pipelines  # noqa: F401  (before anything imports Ray)
+
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", DO_NOT_TRACK="1", RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/")
+settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    """Keeps the tests out of the developer's own cache, cluster and MLflow."""
+    for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"):
+        os.environ.pop(name, None)
+    os.environ["HOI_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    from hoi_core.store import locate
+
+    return locate(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def clips(tmp_path_factory):
+    """A table of six studio clips with masks; the last two are for validation."""
+    from hoi_core.store import locate
+    from hoi_core.studio.files import write_training_clip
+
+    root = locate(tmp_path_factory.mktemp("clips"))
+    lines = ["id,video,mask,split"]
+    for seed in range(6):
+        write_training_clip(seed, root)
+        lines.append(f"{seed:05},{seed:05}/video.mp4,{seed:05}/mask.mp4,{'train' if seed < 4 else 'validation'}")
+    (root / "clips.csv").write_text("\n".join(lines))
+    return root / "clips.csv"
+
+
+@pytest.fixture(scope="session")
+def hub(tmp_path_factory):
+    from tiny_hub import write_hub
+
+    return write_hub(tmp_path_factory.mktemp("hub"))

@@ -1,0 +1,60 @@
+"""Recipes, datasets and commands for the tests."""
+
+import subprocess
+import sys
+
+from hoi_core.media.tables import read_video_table
+from hoi_core.preparation import Item, Preparation
+from hoi_core.recipe import STAGES, build_recipe, read_recipe
+from hoi_core.training.dataset import Clip, Dataset, Manifest, encoding_of
+from hoi_jobs.commands import BUILT_IN
+
+
+def for_both(*settings):
+    return [f"{stage}.{setting}" for stage in STAGES for setting in settings]
+
+
+# Few tokens and few steps, on top of any recipe.
+QUICK = [
+    "views.window=5",
+    "views.buckets=[[32, 32], [32, 48]]",
+    "pairs.variants=2",
+    "upkeep.log_every=1",
+    "upkeep.checkpoint_every=3",
+    *for_both("training.steps=6", "training.batch=3", "training.micro_batch=1", "training.warmup=2", "sampling.steps=2"),
+]
+
+
+def recipe_of(name="small", *overrides):
+    return build_recipe(read_recipe(name, BUILT_IN), overrides)
+
+
+def on_tiny_hub(name, hub):
+    """Overrides that run a full-size recipe on a CPU, with tiny checkpoints of the same kinds."""
+    bases = [f"{stage}.base.model={hub[recipe_of(name).model_of(stage).base.model]}" for stage in STAGES]
+    return [*QUICK, *bases, "cluster={workers: 1, gpu: false, cpus: 1, shard_size: null}"]
+
+
+def as_flags(overrides):
+    return [word for override in overrides for word in ("--set", override)]
+
+
+def prepare_here(table, recipe, root):
+    """`hoi prepare`'s steps without Ray."""
+    preparation, clips = Preparation(recipe, encoding_of(recipe), root, root / "cache"), []
+    for row in read_video_table(table):
+        preparation.track(item := Item(row))
+        preparation.encode(item)
+        clips.append(Clip(id=row.id, video=row.video, split=row.split, shard=item.shard, buckets=item.buckets))
+    manifest = Manifest(recipe=recipe.model_dump(mode="json"), encoding=preparation.encoding, clips=clips, rejected=[])
+    return Dataset.commit(root, manifest)
+
+
+def command_line(*arguments):
+    return [sys.executable, "-m", "hoi_jobs", *map(str, arguments)]
+
+
+def hoi(*arguments, status=0):
+    finished = subprocess.run(command_line(*arguments), capture_output=True, text=True, timeout=1500)
+    assert finished.returncode == status, finished.stderr
+    return finished
