@@ -5,6 +5,7 @@ Each stage's folder is in the hub's layout: `transformer/`, and `vae/` and so on
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import torch
@@ -47,7 +48,9 @@ class Bundle:
             raise InputError(f"bundle {self.folder} does not fit the recipe, in which {'; '.join(changes)}")
         for stage in stages if rendering else ():
             if recipe.model_of(stage).sampling.guidance > 1 and not self.stages[stage]["prompt_dropout"]:
-                raise InputError(f"bundle {self.folder} was trained without prompt dropout, so {stage} guidance must be 1")
+                raise InputError(
+                    f"bundle {self.folder} was trained without prompt dropout, so {stage} guidance must be 1"
+                )
 
     def load(self, recipe: Recipe, device: torch.device) -> tuple[Conditioner, dict[Stage, Denoiser[Any]]]:
         self.check_fits(recipe)
@@ -62,14 +65,20 @@ class Bundle:
             return Conditioner(recipe, encoders, device), denoisers
 
 
-def export_bundle(checkpoints: dict[Stage, Checkpoint], folder: UPath, adjust: Callable[[dict[str, Any]], Recipe] = Recipe.model_validate) -> Bundle:
+def export_bundle(
+    checkpoints: dict[Stage, Checkpoint],
+    folder: UPath,
+    adjust: Callable[[dict[str, Any]], Recipe] = Recipe.model_validate,
+) -> Bundle:
     """Joins two checkpoints, a tensor at a time. They may come from different runs, if those lay frames out alike.
 
     `adjust` turns their joint recipe into the one that the bundle renders with.
     """
     recipes = {stage: Recipe.model_validate(checkpoints[stage].progress.recipe) for stage in STAGES}
-    layouts = [recipes[stage].model_dump(include={"hole": {"kind"}, "placement": True, "fusion": True}) for stage in STAGES]
-    if changes := differences(*layouts):
+    layouts = [
+        recipes[stage].model_dump(include={"hole": {"kind"}, "placement": True, "fusion": True}) for stage in STAGES
+    ]
+    if changes := differences(layouts[0], layouts[1]):
         raise InputError(f"the checkpoints were trained for different layouts: in the video one, {'; '.join(changes)}")
     stages = {stage: _provenance(checkpoints[stage], recipes[stage]) for stage in STAGES}
     trained = recipes["video"].model_copy(update={"keyframe": recipes["keyframe"].keyframe})
@@ -96,7 +105,11 @@ def _provenance(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Any]:
     model = recipe.model_of(checkpoint.progress.stage)
     base = model.base
     kept = checkpoint.progress.model_dump(include={"step", "run_id", "dataset_version"})
-    return kept | {"base": base and base.model, "licence": base and base.licence, "prompt_dropout": model.training.prompt_dropout}
+    return kept | {
+        "base": base and base.model,
+        "licence": base and base.licence,
+        "prompt_dropout": model.training.prompt_dropout,
+    }
 
 
 def _export_stage(checkpoint: Checkpoint, recipe: Recipe, folder: UPath) -> None:
@@ -105,12 +118,19 @@ def _export_stage(checkpoint: Checkpoint, recipe: Recipe, folder: UPath) -> None
     init = locate(progress.init) if progress.init and (model.training.lora or model.base) else None
     with origin_of(stage, recipe, init, with_dit=bool(model.training.lora)) as origin:
         frozen = TensorFiles.of_model(locate(origin / "transformer")) if origin and model.training.lora else None
-        files = write_tensor_files(folder / "transformer", "diffusion_pytorch_model", _weights(checkpoint, recipe, frozen))
-        for part in ENCODER_PARTS[stage] if origin and model.base else ():
-            for file in (file for pattern in SAFE_FILES for file in (origin / part).glob(pattern)):
-                copy_file(locate(file), folder / part / file.name)
-    write_json(folder / "transformer" / "diffusion_pytorch_model.safetensors.index.json", {"metadata": {}, "weight_map": files})
-    write_json(folder / "transformer" / "config.json", {"_class_name": transformer_class(stage).__name__, **progress.config})
+        files = write_tensor_files(
+            folder / "transformer", "diffusion_pytorch_model", _weights(checkpoint, recipe, frozen)
+        )
+        if origin and model.base:
+            for part, pattern in product(ENCODER_PARTS[stage], SAFE_FILES):
+                for file in (origin / part).glob(pattern):
+                    copy_file(locate(file), folder / part / file.name)
+    write_json(
+        folder / "transformer" / "diffusion_pytorch_model.safetensors.index.json", {"metadata": {}, "weight_map": files}
+    )
+    write_json(
+        folder / "transformer" / "config.json", {"_class_name": transformer_class(stage).__name__, **progress.config}
+    )
     copy_file(checkpoint.folder / PROMPTS, folder / PROMPTS)
 
 

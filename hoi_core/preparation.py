@@ -82,7 +82,11 @@ class Preparation:
             return cut_reference(clip.read(range(index, index + 1))[0], masks[index], boxes.steady[index])
 
         return TrainingClip(
-            masks[0].shape, boxes.steady, boxes.cover, clip.read, lambda window: reference(clearest_frame(boxes.clearness, window))
+            masks[0].shape,
+            boxes.steady,
+            boxes.cover,
+            clip.read,
+            lambda window: reference(clearest_frame(boxes.clearness, window)),
         )
 
     def _clean_path(self, item: Item) -> UPath:
@@ -100,7 +104,7 @@ class Preparation:
 
 
 def assign_splits(items: list[Item], validation_share: float) -> list[Split]:
-    """Clips of one group, or else of one source video, stay together. The choice is a hash, so it lasts as data grows."""
+    """Clips of one group, or else of one source video, stay together. A hash decides, so it lasts as data grows."""
     families = [f"group {item.row.group}" if item.row.group else item.source for item in items]
     stated: dict[str, Split] = {}
     for family, item in zip(families, items, strict=True):
@@ -109,8 +113,12 @@ def assign_splits(items: list[Item], validation_share: float) -> list[Split]:
                 raise InputError(f"{family} is in both the {stated[family]} and the {item.row.split} split")
             stated[family] = item.row.split
     drawn: dict[str, Split] = defaultdict(lambda: "train")
-    drawn.update({family: "validation" for family in families if seed_from(family) % 10_000 < validation_share * 10_000})
-    splits = [item.row.split or stated.get(family) or drawn[family] for family, item in zip(families, items, strict=True)]
+    drawn.update(
+        {family: "validation" for family in families if seed_from(family) % 10_000 < validation_share * 10_000}
+    )
+    splits = [
+        item.row.split or stated.get(family) or drawn[family] for family, item in zip(families, items, strict=True)
+    ]
     if "train" in splits:
         return splits
     # A handful of clips may all draw validation.

@@ -28,7 +28,10 @@ def job_for(stage, recipe, dataset, run, init=None):
 def run_ranks(job, fault=None):
     """Returns each rank's exit code, and the metrics reported at each step."""
     with tempfile.TemporaryDirectory() as scratch:
-        ranks = [PROCESSES.Process(target=_rank, args=(job, rank, Path(scratch), fault)) for rank in range(job.recipe.cluster.workers)]
+        ranks = [
+            PROCESSES.Process(target=_rank, args=(job, rank, Path(scratch), fault))
+            for rank in range(job.recipe.cluster.workers)
+        ]
         for process in ranks:
             process.start()
         deadline = time.monotonic() + 300
@@ -50,9 +53,9 @@ def losses_of(job):
     return {step: reported["loss"] for step, reported in metrics.items()}
 
 
-def saved(job, prefix="weights/"):
+def saved(folder, prefix="weights/"):
     """The latest checkpoint's tensors under `prefix`, end to end."""
-    files = Checkpoint.latest(job.folder).tensors()
+    files = Checkpoint.latest(folder).tensors()
     sizes = {name: sum(part.shape.numel() for part in parts) for name, parts in files._stored.items()}
     return torch.cat([files.read(name, 0, sizes[name]) for name in sorted(sizes) if name.startswith(prefix)])
 

@@ -3,6 +3,9 @@
 import subprocess
 import sys
 
+import numpy as np
+
+from hoi_core.layout.geometry import turn
 from hoi_core.media.tables import read_video_table
 from hoi_core.preparation import Item, Preparation
 from hoi_core.recipe import STAGES, build_recipe, read_recipe
@@ -17,11 +20,13 @@ def for_both(*settings):
 # Few tokens and few steps, on top of any recipe.
 QUICK = [
     "views.window=5",
-    "views.buckets=[[32, 32], [32, 48]]",
+    "views.buckets=[[32, 32], [32, 64]]",
     "pairs.variants=2",
     "upkeep.log_every=1",
     "upkeep.checkpoint_every=3",
-    *for_both("training.steps=6", "training.batch=3", "training.micro_batch=1", "training.warmup=2", "sampling.steps=2"),
+    *for_both(
+        "training.steps=6", "training.batch=3", "training.micro_batch=1", "training.warmup=2", "sampling.steps=2"
+    ),
 ]
 
 
@@ -58,3 +63,9 @@ def hoi(*arguments, status=0):
     finished = subprocess.run(command_line(*arguments), capture_output=True, text=True, timeout=1500)
     assert finished.returncode == status, finished.stderr
     return finished
+
+
+def box_mask(box, shape):
+    """The pixels whose centres lie in an oriented box."""
+    centres = np.dstack(np.indices(shape)[::-1]) + 0.5
+    return (np.abs(turn(centres - box[:2], -box[4])) <= np.array(box[2:4]) / 2).all(axis=-1)

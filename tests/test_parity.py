@@ -36,9 +36,16 @@ def noise(*shape):
 
 def video_case(recipe, conditioner, folder):
     expected = diffusers.WanImageToVideoPipeline.from_pretrained(folder)(
-        image=Image.fromarray(FRAMES[0]), prompt=recipe.video.prompt, negative_prompt=recipe.video.negative_prompt,
-        height=32, width=48, num_frames=9, num_inference_steps=4, guidance_scale=5,
-        latents=noise(1, 16, 3, 4, 6), output_type="latent",
+        image=Image.fromarray(FRAMES[0]),
+        prompt=recipe.video.prompt,
+        negative_prompt=recipe.video.negative_prompt,
+        height=32,
+        width=48,
+        num_frames=9,
+        num_inference_steps=4,
+        guidance_scale=5,
+        latents=noise(1, 16, 3, 4, 6),
+        output_type="latent",
     ).frames
     window = Window(to_pixels(FRAMES), torch.zeros(1, 3, 9, 32, 48), torch.ones(1, 1, 9, 32, 48))
     return conditioner.video(window, FRAMES[0]), expected
@@ -48,9 +55,15 @@ def keyframe_case(recipe, conditioner, folder):
     hole = torch.zeros(1, 1, 32, 48)
     hole[..., 5:22, 9:35] = 1
     packed = diffusers.FluxFillPipeline.from_pretrained(folder)(
-        image=Image.fromarray(FRAMES[0]), mask_image=hole, prompt=recipe.keyframe.prompt,
-        height=32, width=48, num_inference_steps=4, guidance_scale=30,
-        latents=rearrange(noise(1, 16, 4, 6), "b c (h y) (w x) -> b (h w) (c y x)", y=2, x=2), output_type="latent",
+        image=Image.fromarray(FRAMES[0]),
+        mask_image=hole,
+        prompt=recipe.keyframe.prompt,
+        height=32,
+        width=48,
+        num_inference_steps=4,
+        guidance_scale=30,
+        latents=rearrange(noise(1, 16, 4, 6), "b c (h y) (w x) -> b (h w) (c y x)", y=2, x=2),
+        output_type="latent",
     ).images
     window = Window(to_pixels(FRAMES[:1]), torch.zeros(1, 3, 1, 32, 48), hole[:, :, None])
     given = conditioner.keyframe(window, Product(make_product(0)))

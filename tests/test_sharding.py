@@ -19,7 +19,14 @@ from hoi_core.training.job import check_ulysses
 from hoi_core.training.loop import learning_rate
 from hoi_core.training.order import Order
 from ranks import (
-    DIVERGED, job_for, killed_after_step_four, killed_while_saving_step_six, losses_of, nan_on_the_last_rank, run_ranks, saved,
+    DIVERGED,
+    job_for,
+    killed_after_step_four,
+    killed_while_saving_step_six,
+    losses_of,
+    nan_on_the_last_rank,
+    run_ranks,
+    saved,
 )
 from support import for_both, on_tiny_hub, prepare_here, recipe_of
 
@@ -53,8 +60,12 @@ def plain(make_job):
         job, dataset = make_job(stage, name=name), make_job.dataset
         model, losses = job.recipe.model_of(stage), {}
         transformer = transformer_class(stage).from_pretrained(model.base.model, subfolder="transformer")
-        denoiser = make_denoiser(stage, job.recipe, transformer, load((job.folder / PROMPTS).read_bytes()), torch.float32)
-        optimizer = torch.optim.AdamW(transformer.parameters(), betas=(0.9, 0.95), weight_decay=model.training.weight_decay)
+        denoiser = make_denoiser(
+            stage, job.recipe, transformer, load((job.folder / PROMPTS).read_bytes()), torch.float32
+        )
+        optimizer = torch.optim.AdamW(
+            transformer.parameters(), betas=(0.9, 0.95), weight_decay=model.training.weight_decay
+        )
         order = Order(dataset.samples("train"), model.training.batch, seed_from(job.recipe.seed, stage))
         for step in range(1, model.training.steps + 1):
             samples, seeds = zip(*order.at(step - 1), strict=True)
@@ -76,14 +87,24 @@ def assert_same_steps(metrics, expected, steps=range(1, 7)):
     print(f"largest difference in loss: {difference:.1e}")
     assert difference < 1e-5
     # Adam and clipping would hide a gradient that is wrong by a constant factor.
-    assert [metrics[step]["gradient_norm"] for step in steps] == pytest.approx([expected[step][1] for step in steps], rel=1e-3)
+    assert [metrics[step]["gradient_norm"] for step in steps] == pytest.approx(
+        [expected[step][1] for step in steps], rel=1e-3
+    )
 
 
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize(
     "cluster",
-    [FSDP2, ZERO3, ULYSSES, full("{workers: 1}"), full("{workers: 4, shard_size: 2}"), full("{workers: 4, ulysses: 2}"),
-     full("{workers: 3, sharding: zero3}"), full("{workers: 2, activation_checkpointing: false}")],
+    [
+        FSDP2,
+        ZERO3,
+        ULYSSES,
+        full("{workers: 1}"),
+        full("{workers: 4, shard_size: 2}"),
+        full("{workers: 4, ulysses: 2}"),
+        full("{workers: 3, sharding: zero3}"),
+        full("{workers: 2, activation_checkpointing: false}"),
+    ],
 )
 def test_every_sharding_gives_the_plain_loops_losses(make_job, plain, stage, cluster):
     codes, metrics = run_ranks(make_job(stage, cluster))
@@ -103,7 +124,7 @@ def test_so_does_flux_with_condition_tokens(make_job, plain, cluster):
 def test_bf16_stays_close_and_keeps_fp32_masters(make_job, plain, stage, cluster):
     job = make_job(stage, cluster, "cluster.precision=bf16")
     assert losses_of(job) == pytest.approx({step: loss for step, (loss, _) in plain(stage)[0].items()}, rel=0.02)
-    weights = saved(job)
+    weights = saved(job.folder)
     assert (weights != weights.bfloat16()).float().mean() > 0.9
 
 
@@ -115,7 +136,14 @@ def test_ulysses_refuses_counts_that_do_not_divide(make_job):
 
 @pytest.mark.parametrize(
     ("before", "after"),
-    [(FSDP2, FSDP2), (FSDP2, "{workers: 3}"), (ZERO3, ZERO3), full(FSDP2, "{workers: 1}"), full(ZERO3, FSDP2), full(ULYSSES, ZERO3)],
+    [
+        (FSDP2, FSDP2),
+        (FSDP2, "{workers: 3}"),
+        (ZERO3, ZERO3),
+        full(FSDP2, "{workers: 1}"),
+        full(ZERO3, FSDP2),
+        full(ULYSSES, ZERO3),
+    ],
 )
 @pytest.mark.parametrize("stage", ["video", full("keyframe")])
 def test_six_steps_equal_three_a_kill_and_three(make_job, plain, stage, before, after):
@@ -144,7 +172,10 @@ def test_the_clock_calls_for_checkpoints_too(make_job):
 
 @pytest.mark.parametrize("cluster", [FSDP2, ZERO3, full(ULYSSES)])
 def test_a_nan_on_one_rank_makes_all_skip_the_step(make_job, cluster):
-    settings = ["video.training.batch=" + ("1" if cluster == ULYSSES else "2"), "upkeep={checkpoint_every: 1, keep_checkpoints: 6}"]
+    settings = [
+        "video.training.batch=" + ("1" if cluster == ULYSSES else "2"),
+        "upkeep={checkpoint_every: 1, keep_checkpoints: 6}",
+    ]
     job = make_job("video", cluster, *settings)
     codes, metrics = run_ranks(job, partial(nan_on_the_last_rank, {3}))
     assert codes == [0, 0]
@@ -152,7 +183,9 @@ def test_a_nan_on_one_rank_makes_all_skip_the_step(make_job, cluster):
     assert metrics[6]["skipped_steps"] == 1
     two, three, four = (Checkpoint.open(job.folder / "checkpoints" / f"step-{step:08}") for step in (2, 3, 4))
     for name in two.progress.files:
-        assert (two.folder / name).read_bytes() == (three.folder / name).read_bytes() != (four.folder / name).read_bytes()
+        assert (
+            (two.folder / name).read_bytes() == (three.folder / name).read_bytes() != (four.folder / name).read_bytes()
+        )
 
 
 @pytest.mark.parametrize("cluster", [FSDP2, full(ZERO3)])
@@ -161,7 +194,7 @@ def test_repeated_nans_stop_the_run_and_save_nothing_bad(make_job, cluster):
     codes, _ = run_ranks(job, partial(nan_on_the_last_rank, range(4, 100)))
     assert codes == [DIVERGED, DIVERGED]
     assert Checkpoint.latest(job.folder).progress.step == 3
-    assert saved(job, prefix="").isfinite().all()
+    assert saved(job.folder, prefix="").isfinite().all()
 
 
 def exported(make_job, folder, cluster, *overrides):
@@ -173,7 +206,9 @@ def exported(make_job, folder, cluster, *overrides):
 
 def validation_loss(denoiser, dataset, stage):
     held_out = enumerate(dataset.samples("validation"))
-    losses = [flow_loss(denoiser, dataset.read([item], stage), [seed_from("validation", index)]) for index, item in held_out]
+    losses = [
+        flow_loss(denoiser, dataset.read([item], stage), [seed_from("validation", index)]) for index, item in held_out
+    ]
     return torch.cat(losses).mean().item()
 
 
@@ -181,7 +216,9 @@ def validation_loss(denoiser, dataset, stage):
 def test_an_exported_bundle_is_the_model_that_was_trained(make_job, folder, cluster, overrides):
     _, metrics, denoisers = exported(make_job, folder, cluster, *overrides)
     for stage in STAGES:
-        assert validation_loss(denoisers[stage], make_job.dataset, stage) == pytest.approx(metrics[stage][6]["validation_loss"], abs=1e-5)
+        assert validation_loss(denoisers[stage], make_job.dataset, stage) == pytest.approx(
+            metrics[stage][6]["validation_loss"], abs=1e-5
+        )
 
 
 @pytest.mark.parametrize("overrides", [[], full(LORA)])
@@ -190,11 +227,13 @@ def test_the_average_survives_a_kill(make_job, overrides):
     losses_of(steady)
     run_ranks(interrupted, killed_after_step_four)
     losses_of(interrupted)
-    assert torch.equal(saved(steady, "ema/"), saved(interrupted, "ema/"))
-    assert not torch.allclose(saved(steady, "ema/"), saved(steady), atol=1e-4)
+    assert torch.equal(saved(steady.folder, "ema/"), saved(interrupted.folder, "ema/"))
+    assert not torch.allclose(saved(steady.folder, "ema/"), saved(steady.folder), atol=1e-4)
 
 
 def test_the_average_is_what_is_exported(make_job, folder):
     jobs, _, denoisers = exported(make_job, folder, "{}", *for_both("training.ema=0.9"))
     weights = dict(denoisers["video"].transformer.named_parameters())
-    assert torch.equal(torch.cat([weights[name].flatten() for name in sorted(weights)]), saved(jobs["video"], "ema/"))
+    assert torch.equal(
+        torch.cat([weights[name].flatten() for name in sorted(weights)]), saved(jobs["video"].folder, "ema/")
+    )

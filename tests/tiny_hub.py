@@ -37,21 +37,38 @@ def _wan():
         tokenizer=_tokenizer(512),
         text_encoder=transformers.UMT5EncoderModel(transformers.UMT5Config(**T5)),
         vae=diffusers.AutoencoderKLWan(base_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1),
-        scheduler=diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0),
+        scheduler=diffusers.UniPCMultistepScheduler(
+            prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0
+        ),
         image_processor=transformers.CLIPImageProcessor(size={"height": 32, "width": 32}, do_center_crop=False),
-        image_encoder=transformers.CLIPVisionModelWithProjection(transformers.CLIPVisionConfig(image_size=32, patch_size=16, **CLIP)),
+        image_encoder=transformers.CLIPVisionModelWithProjection(
+            transformers.CLIPVisionConfig(image_size=32, patch_size=16, **CLIP)
+        ),
         transformer=diffusers.WanTransformer3DModel(
-            in_channels=36, num_layers=2, num_attention_heads=2, attention_head_dim=12, ffn_dim=33, freq_dim=32,
-            text_dim=16, image_dim=16, added_kv_proj_dim=24,
+            in_channels=36,
+            num_layers=2,
+            num_attention_heads=2,
+            attention_head_dim=12,
+            ffn_dim=33,
+            freq_dim=32,
+            text_dim=16,
+            image_dim=16,
+            added_kv_proj_dim=24,
         ),
     )
 
 
 def _flux(published):
     vae = diffusers.AutoencoderKL(
-        down_block_types=["DownEncoderBlock2D"] * 4, up_block_types=["UpDecoderBlock2D"] * 4, block_out_channels=[4] * 4,
-        norm_num_groups=2, latent_channels=16, use_quant_conv=False, use_post_quant_conv=False,
-        scaling_factor=0.3611, shift_factor=0.1159,
+        down_block_types=["DownEncoderBlock2D"] * 4,
+        up_block_types=["UpDecoderBlock2D"] * 4,
+        block_out_channels=[4] * 4,
+        norm_num_groups=2,
+        latent_channels=16,
+        use_quant_conv=False,
+        use_post_quant_conv=False,
+        scaling_factor=0.3611,
+        shift_factor=0.1159,
     )
     with torch.no_grad():  # the pipeline samples the posterior, so it must have no spread to be repeatable
         vae.encoder.conv_out.weight[16:] = 0
@@ -65,7 +82,13 @@ def _flux(published):
         text_encoder_2=transformers.T5EncoderModel(transformers.T5Config(**T5)),
         tokenizer_2=_tokenizer(512),
         transformer=diffusers.FluxTransformer2DModel(
-            num_layers=1, num_single_layers=1, num_attention_heads=2, attention_head_dim=12, axes_dims_rope=(4, 4, 4),
-            joint_attention_dim=16, pooled_projection_dim=16, **published,
+            num_layers=1,
+            num_single_layers=1,
+            num_attention_heads=2,
+            attention_head_dim=12,
+            axes_dims_rope=(4, 4, 4),
+            joint_attention_dim=16,
+            pooled_projection_dim=16,
+            **published,
         ),
     )

@@ -11,6 +11,7 @@ from hoi_core.layout.geometry import turn
 from hoi_core.layout.view import View
 
 BORDER = 2  # transparent pixels, so that edges along the photo's border are smoothed too
+TALLEST = 4096  # rows
 
 
 class Product:
@@ -29,7 +30,7 @@ class Product:
         return self.image.width / self.image.height
 
     def draw(self, box: Boxes, view: View) -> Array:
-        """(h, w, 4) float32 in [0, 1], colour premultiplied by alpha: the product filling `box` (5,), seen in `view`."""
+        """(h, w, 4) float32 in [0, 1], premultiplied by alpha: the product filling `box` (5,), seen in `view`."""
         sprite = self._sprite(box[3] / view.pixel[1])
         sprite_size = np.array(sprite.size) - 2 * BORDER
         # Where the view's origin and its two unit steps land in the sprite.
@@ -40,10 +41,12 @@ class Product:
         return np.asarray(drawn, np.float32) / 255
 
     def _sprite(self, height: float) -> Image.Image:
-        """The product at about `height`: an affine warp cannot shrink without aliasing."""
-        level = math.ceil(4 * math.log2(max(min(height, self.image.height), 1)))
+        """The product at about `height`: an affine warp would alias when shrinking, and bleed when enlarging."""
+        level = math.ceil(4 * math.log2(min(max(height, 1), TALLEST)))
         if level not in self._scaled:
-            rows = min(round(2 ** (level / 4)), self.image.height)
-            scaled = self.image.convert("RGBa").resize((max(round(rows * self.aspect), 1), rows), Image.Resampling.LANCZOS)
+            rows = round(2 ** (level / 4))
+            scaled = self.image.convert("RGBa").resize(
+                (max(round(rows * self.aspect), 1), rows), Image.Resampling.LANCZOS
+            )
             self._scaled[level] = ImageOps.expand(scaled, BORDER, fill=0)
         return self._scaled[level]

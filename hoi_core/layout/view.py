@@ -82,5 +82,6 @@ def plan_views(bounds: Array, windows: list[range], shape: tuple[int, ...], sett
         extent = np.ceil(bucket / scale - 1e-6).astype(int)
         room = frame_size - extent  # negative where the view is larger than the frame
         corner = np.clip((start + stop - extent) // 2, np.minimum(room, 0), np.maximum(room, 0)).astype(int)
-        views.append(View(*corner.tolist(), *extent.tolist(), size=(int(bucket[0]), int(bucket[1]))))
+        (x, y), (width, height) = corner.tolist(), extent.tolist()
+        views.append(View(x, y, width, height, (int(bucket[0]), int(bucket[1]))))
     return views

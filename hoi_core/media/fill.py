@@ -7,7 +7,7 @@ from hoi_core.arrays import Array, Frame, Mask
 
 
 def fill_from(image: Frame, known: Mask) -> Frame:
-    """Every pixel outside `known` takes the colour of known ones nearby. Unlike `cv2.inpaint`, this does not flicker."""
+    """Every pixel outside `known` takes the colour of known ones nearby. Unlike `cv2.inpaint`, it never flickers."""
     weight = known.astype(np.float32)[..., None]
     filled = _push_pull(np.dstack([image * weight, weight]))
     return np.where(known[..., None], image, np.rint(filled).clip(0, 255).astype(np.uint8))

@@ -55,6 +55,7 @@ class Masks:
 
 def read_masks(path: UPath, video: Video) -> Masks:
     """A user's masks for `video`: one for each frame of its file, or of its `start` to `end` range."""
+    pictures: Iterator[Array]
     if path.is_dir():
         files = [f for f in path.iterdir() if f.suffix.lower() in IMAGE_SUFFIXES and not f.name.startswith(".")]
         files.sort(key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))  # 2 before 10

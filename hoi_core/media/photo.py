@@ -36,7 +36,9 @@ def read_photo(path: UPath) -> Image.Image:
     if profile:
         colours = image.convert({"CMYK": "CMYK", "L": "L", "LA": "L"}.get(image.mode, "RGB"))
         try:
-            srgb = ImageCms.profileToProfile(colours, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB")
+            srgb = ImageCms.profileToProfile(
+                colours, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
+            )
         except ImageCms.PyCMSError as error:
             raise InputError(f"product photo {path} has a colour profile that cannot be applied: {error}") from error
         assert srgb is not None

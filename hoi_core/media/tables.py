@@ -72,7 +72,7 @@ def _read_cells(path: UPath) -> list[tuple[int, dict[str, Any]]]:
     readers = {".csv": _csv, ".tsv": _csv, ".jsonl": _json_lines, ".parquet": _parquet}
     if path.suffix.lower() not in readers:
         raise InputError(
-            f"{path} is not a table ({', '.join(readers)}). Each clip needs a row with id, video and one of box, point and mask"
+            f"{path} is not a table ({', '.join(readers)}). Each clip needs a row: id, video, and box, point or mask"
         )
     require_file(path, "table")
     try:
@@ -94,17 +94,24 @@ def _csv(content: bytes) -> list[tuple[int, dict[str, Any]]]:
     lines = list(io.StringIO(content.decode("utf-8-sig"), newline=""))
     for skipped, line in enumerate(lines):
         for delimiter in ",;\t|":
-            header = [name.strip().lower() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+            header = [
+                name.strip().lower()
+                for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            ]
             if {"id", "video"} <= set(header):
                 return _csv_rows(header, lines[skipped + 1 :], delimiter, first_number=skipped + 2)
     raise ValueError("no line names the columns id and video")
 
 
-def _csv_rows(header: list[str], lines: list[str], delimiter: str, first_number: int) -> list[tuple[int, dict[str, Any]]]:
+def _csv_rows(
+    header: list[str], lines: list[str], delimiter: str, first_number: int
+) -> list[tuple[int, dict[str, Any]]]:
     if repeated := [name for name in VideoRow.model_fields if header.count(name) > 1]:
         raise ValueError(f"it has two columns named {repeated[0]}")
     rows = []
-    for number, cells in enumerate(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), first_number):
+    for number, cells in enumerate(
+        csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), first_number
+    ):
         if any(cell.strip() for cell in cells[len(header) :]):
             raise ValueError(f"row {number} has more cells than the header; a box needs quotes around it")
         rows.append((number, {name: cell for name, cell in zip(header, cells, strict=False) if name}))

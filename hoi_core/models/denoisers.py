@@ -66,7 +66,7 @@ class WanDenoiser(Denoiser[Model]):
 
 
 class FluxDenoiser(Denoiser[KeyframeModel]):
-    """FLUX.1: Fill takes condition and mask (1 = generate) as channels; dev and schnell take the condition as tokens."""
+    """FLUX.1: Fill takes condition and mask (1 = generate) as channels; dev and schnell, the condition as tokens."""
 
     def predict(self, noisy: Tensor, sigma: Tensor, given: Tensors) -> Tensor:
         rows, columns = noisy.shape[-2] // 2, noisy.shape[-1] // 2
@@ -108,7 +108,9 @@ def _pack(latents: Tensor) -> Tensor:
     return rearrange(latents, "b c 1 (h y) (w x) -> b (h w) (c y x)", y=2, x=2)
 
 
-def make_denoiser(stage: Stage, recipe: Recipe, transformer: Any, prompts: Tensors, dtype: torch.dtype) -> Denoiser[Any]:
+def make_denoiser(
+    stage: Stage, recipe: Recipe, transformer: Any, prompts: Tensors, dtype: torch.dtype
+) -> Denoiser[Any]:
     if stage == "keyframe":
         return FluxDenoiser(transformer, recipe.keyframe, prompts, dtype)
     return WanDenoiser(transformer, recipe.video, prompts, dtype)

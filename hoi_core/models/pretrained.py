@@ -10,7 +10,10 @@ from hoi_core.recipe import Base, Stage
 
 # Everything but pickled weights.
 SAFE_FILES = ("*.json", "*.safetensors", "*.txt", "*.model")
-ENCODER_PARTS: dict[Stage, tuple[str, ...]] = {"keyframe": ("vae",), "video": ("vae", "image_encoder", "image_processor")}
+ENCODER_PARTS: dict[Stage, tuple[str, ...]] = {
+    "keyframe": ("vae",),
+    "video": ("vae", "image_encoder", "image_processor"),
+}
 
 
 def fetch(base: Base, *parts: str, files: tuple[str, ...] = SAFE_FILES) -> Path:
@@ -48,5 +51,7 @@ def load_strictly(model_class: Any, folder: Path, dtype: torch.dtype = torch.flo
         raise InputError(f"cannot load {folder}: {str(error).strip().splitlines()[0]}") from error
     for problem in ("missing", "unexpected"):
         if names := sorted(report[f"{problem}_keys"]):
-            raise InputError(f"{folder} has {len(names)} {problem} weights for {model_class.__name__}, such as {names[0]}")
+            raise InputError(
+                f"{folder} has {len(names)} {problem} weights for {model_class.__name__}, such as {names[0]}"
+            )
     return model.eval().requires_grad_(False)

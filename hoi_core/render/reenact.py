@@ -62,7 +62,10 @@ def reenact(swap: Swap, model: Bundle | Literal["draft"], recipe: Recipe, cache:
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         renderer, made_by = DitRenderer(*model.load(recipe, device), swap.seed), f"both DiTs, seed {swap.seed}"
     else:
-        renderer, made_by = DraftRenderer(track, fingers or tracker.fingers(video, track), recipe.hole), "draft, no model"
+        renderer, made_by = (
+            DraftRenderer(track, fingers or tracker.fingers(video, track), recipe.hole),
+            "draft, no model",
+        )
     frames = progress(swap_frames(video.frames(), layout, renderer), len(video), "rendering")
     comment = f"Synthetically edited by idit-hoi ({made_by})"
     write_mp4(out, frames, video.timeline, video.colour, sound, comment=comment)

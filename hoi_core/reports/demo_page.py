@@ -24,7 +24,9 @@ def product_panel(product: Product, like: Frame) -> Frame:
     height = like.shape[1]
     width = height * 2 // 3 // 2 * 2
     fitted = 0.8 * min(height, width / product.aspect)
-    drawn = product.draw(np.array([width / 2, height / 2, fitted * product.aspect, fitted, 0]), View.native(0, 0, width, height))
+    drawn = product.draw(
+        np.array([width / 2, height / 2, fitted * product.aspect, fitted, 0]), View.native(0, 0, width, height)
+    )
     still = (255 * drawn[..., :3] + (1 - drawn[..., 3:]) * np.array((222, 220, 215))).clip(0, 255).astype(np.uint8)
     return np.broadcast_to(still, (len(like), *still.shape))
 
@@ -40,7 +42,9 @@ def write_side_by_side(panels: dict[str, Frame], path: UPath) -> None:
     for caption, frames in panels.items():
         strip = Image.new("RGB", (frames.shape[2], CAPTION_HEIGHT), PAPER)
         ImageDraw.Draw(strip).text((strip.width / 2, CAPTION_HEIGHT / 2), caption, INK, font, anchor="mm")
-        column = np.concatenate([np.broadcast_to(np.asarray(strip), (len(frames), *strip.size[::-1], 3)), frames], axis=1)
+        column = np.concatenate(
+            [np.broadcast_to(np.asarray(strip), (len(frames), *strip.size[::-1], 3)), frames], axis=1
+        )
         columns += [column, np.full((*column.shape[:2], GAP, 3), PAPER, np.uint8)]
     video = np.concatenate(columns[:-1], axis=2)
     write_mp4(path, video, Timeline.constant(len(video), FPS))

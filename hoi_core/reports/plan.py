@@ -14,7 +14,9 @@ GIB = 1 << 30
 COMFORTABLE_GIB = 70  # of an H100's 79: the rest goes to the CUDA context, NCCL and fragmentation
 
 
-def describe_plan(recipe: Recipe, stages: tuple[Stage, ...], dataset: Dataset | None, pairs: int, mfu: float) -> Iterator[str]:
+def describe_plan(
+    recipe: Recipe, stages: tuple[Stage, ...], dataset: Dataset | None, pairs: int, mfu: float
+) -> Iterator[str]:
     """Without a dataset, all `pairs` are taken to be in the largest bucket."""
     configs = {stage: config_of(stage, recipe) for stage in STAGES}
     if dataset:
@@ -43,14 +45,16 @@ def describe_plan(recipe: Recipe, stages: tuple[Stage, ...], dataset: Dataset | 
             f"{bucket[0]}x{bucket[1]} ({token_count(stage, recipe, config, bucket):,} tokens)"
         )
         if trace.peak_bytes > COMFORTABLE_GIB * GIB:
-            yield "              too much for an 80 GB GPU: raise cluster.workers or cluster.ulysses, or use smaller buckets"
+            yield "              too much for 80 GB: raise cluster.shard_size or cluster.ulysses, or shrink the buckets"
         copies = 4 if model.training.ema else 3  # weights and Adam's two moments, in fp32
         yield f"  checkpoint  {_size(4 * copies * trace.trainable)} each, {recipe.upkeep.keep_checkpoints} kept"
-        flops = sum(count * step_flops(stage, recipe, config, size) for size, count in buckets.items()) / buckets.total()
+        flops = (
+            sum(count * step_flops(stage, recipe, config, size) for size, count in buckets.items()) / buckets.total()
+        )
         hours = model.training.steps * flops / (mfu * peak * 1e12 * cluster.workers) / 3600
         yield (
-            f"  time        {hours:.1f} hours ({hours * cluster.workers:,.0f} GPU hours) for {model.training.steps:,} steps of "
-            f"{model.training.batch}, assuming {mfu:.0%} of {peak:g} TFLOP/s on each GPU"
+            f"  time        {hours:.1f} hours ({hours * cluster.workers:,.0f} GPU hours) for {model.training.steps:,} "
+            f"steps of {model.training.batch}, assuming {mfu:.0%} of {peak:g} TFLOP/s on each GPU"
         )
 
 

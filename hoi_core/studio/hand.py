@@ -44,7 +44,7 @@ class Hand:
     def pose(self, edge: Callable[[float], float], flex: Array, tilt: float) -> tuple[list[Part], list[Part]]:
         """The parts behind the product and in front of it, back to front.
 
-        `edge(y)` is the product's half width, `flex` (5,) bends each digit a little, and the wrist gives against `tilt`.
+        `edge(y)` is the product's half width, `flex` (5,) bends each digit, and the wrist gives against `tilt`.
         """
         wrist = np.array((0.76, 0.6) if self.wraps else (1.05, 0.24))
         along = np.array([np.cos(self.arm_angle - 0.5 * tilt), np.sin(self.arm_angle - 0.5 * tilt)])
@@ -74,7 +74,9 @@ class Hand:
         heel = Part([forearm, [forearm[0], thumb[0]], thumb], self.skin, 0.025)
         return behind, [*tips, heel, self._nail(thumb)]
 
-    def _cross(self, edge: Callable[[float], float], flex: Array, forearm: list[Joint]) -> tuple[list[Part], list[Part]]:
+    def _cross(
+        self, edge: Callable[[float], float], flex: Array, forearm: list[Joint]
+    ) -> tuple[list[Part], list[Part]]:
         thumb = [(0.85, 0.12, 0.15), (0.6, -0.17, 0.095), (edge(-0.3) - 0.04, -0.3 + 0.02 * flex[4], 0.078)]
         fingers, nails, palm = [], [], []
         for y, length, thickness, bend in zip(
@@ -83,7 +85,11 @@ class Hand:
             radius, root = thickness * self.girth, 0.2 + 0.75 * y
             reach = 0.35 + 0.5 * edge(y) - length
             knuckle = (0.58, root - 0.12, radius * 1.3)
-            digit = [knuckle, (0.25 + 0.5 * reach, y - 0.02, radius * 1.05), (reach, y + 0.03 + 0.02 * bend, radius * 0.88)]
+            digit = [
+                knuckle,
+                (0.25 + 0.5 * reach, y - 0.02, radius * 1.05),
+                (reach, y + 0.03 + 0.02 * bend, radius * 0.88),
+            ]
             fingers.append(digit)
             nails.append(self._nail(digit))
             palm.append([knuckle, (1.0, 0.12 + 0.4 * root, 0.12)])

@@ -33,7 +33,7 @@ def make_product(seed: int, height: int = 320) -> Image.Image:
     label = _label(rng, (round(width * 1.15), height), body, band, accent, top=0.36 if kind == "bottle" else 0.27)
 
     y = (np.arange(height, dtype=np.float32) + 0.5) / height
-    radius = np.interp(y, *zip(*outline, strict=True)).astype(np.float32)
+    radius = np.interp(y, *np.transpose(outline)).astype(np.float32)
     radius = cv2.GaussianBlur(radius[:, None], (1, 0), height / 200, sigmaY=height / 200)  # (H, 1)
     x = (np.arange(width, dtype=np.float32)[None] + 0.5) / width * 2 - 1
     across = (x / np.maximum(radius, 1e-3)).clip(-1, 1)  # (H, W) -1 to 1 over the product
@@ -47,7 +47,9 @@ def make_product(seed: int, height: int = 320) -> Image.Image:
         light = 0.5 + 0.55 * (0.88 * np.sqrt(1 - across**2) - 0.4 * across).clip(0)
         gloss = rng.uniform(0.15, 0.4) * np.exp(-(((across + 0.5) / 0.11) ** 2)) + 0.1 * across.clip(0) ** 8
     columns = ((wrapped + 1) / 2 * (label.shape[1] - 1)).astype(np.float32)
-    colour = cv2.remap(label, columns, np.broadcast_to(y[:, None] * height - 0.5, columns.shape).copy(), cv2.INTER_LINEAR)
+    colour = cv2.remap(
+        label, columns, np.broadcast_to(y[:, None] * height - 0.5, columns.shape).copy(), cv2.INTER_LINEAR
+    )
     cap = y < cap_height
     colour[cap] = (205, 208, 214) if kind == "can" else accent
     light[cap] *= 1 + 0.06 * np.sin(wrapped[cap] * 40)

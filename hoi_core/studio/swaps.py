@@ -66,9 +66,19 @@ def score(renderer: DitRenderer, swaps: int = 16, frames: int = 17) -> Scores:
     for number in range(swaps):
         swap = StudioSwap(number, frames)
         layout = swap.layout(renderer.conditioner.recipe)
-        truth, on_product = np.stack([shot.frame for shot in swap.truth]), np.stack([shot.product for shot in swap.truth])
+        truth, on_product = (
+            np.stack([shot.frame for shot in swap.truth]),
+            np.stack([shot.product for shot in swap.truth]),
+        )
         in_hole, result = swap.holes(layout) > 0.5, swap.render(layout, renderer)
-        misled = swap.render(replace(layout, product=swap.other), renderer)  # same boxes and hole: only the photo differs
-        comparisons = ((result, in_hole), (swap.render(layout, floor), in_hole), (result, on_product), (misled, on_product))
+        misled = swap.render(
+            replace(layout, product=swap.other), renderer
+        )  # same boxes and hole: only the photo differs
+        comparisons = (
+            (result, in_hole),
+            (swap.render(layout, floor), in_hole),
+            (result, on_product),
+            (misled, on_product),
+        )
         figures.append([psnr(video, truth, where) for video, where in comparisons])
     return Scores(swaps, frames, *map(fmean, zip(*figures, strict=True)))

@@ -13,7 +13,7 @@ from scipy import ndimage, sparse
 from scipy.sparse.linalg import spsolve
 
 from hoi_core.arrays import Array, Boxes, Mask
-from hoi_core.layout.geometry import runs, turn
+from hoi_core.layout.geometry import turn
 
 QUARTER = 90  # candidate angles, a degree apart
 OCCLUSION_SECONDS = 1.5  # a dip in area that is shorter than this is occlusion, not distance
@@ -43,14 +43,11 @@ def fit_boxes(masks: Iterable[Mask], fps: float) -> BoxTrack:
     outlines = [_outline(mask) for mask in masks]
     steady, cover = np.full((2, len(outlines), 5), np.nan)
     clearness = np.zeros(len(outlines))
-    seen = np.array([outline is not None for outline in outlines])
+    seen = np.flatnonzero([outline is not None for outline in outlines])
     # An object that is hidden for a moment comes back turned as it was.
-    bridged = ndimage.grey_closing(seen, size=max(round(OCCLUSION_SECONDS * fps), 1) | 1, mode="constant") | seen
-    for run in runs(bridged):
-        frames = [index for index in run if seen[index]]
-        if frames:
-            shown = [outline for index in frames if (outline := outlines[index])]
-            steady[frames], cover[frames], clearness[frames] = _fit(shown, np.array(frames), fps)
+    for frames in np.split(seen, 1 + np.flatnonzero(np.diff(seen) > max(OCCLUSION_SECONDS * fps, 1))):
+        if shown := [outline for index in frames if (outline := outlines[index])]:
+            steady[frames], cover[frames], clearness[frames] = _fit(shown, frames, fps)
     return BoxTrack(steady, cover, clearness)
 
 
@@ -80,7 +77,7 @@ def _fit(outlines: list[_Outline], frames: Array, fps: float) -> tuple[Boxes, Bo
     hidden = np.maximum(sizes - (high - low), 0)
     towards_edge = np.array([_side_of_cut(p, o.on_edge) for p, o in zip(local, outlines, strict=True)])
     middle = (low + high) / 2
-    certainty = 1 / (1 + (20 * (hidden / sizes).max(axis=1)) ** 2)
+    certainty = 1 / (1 + (15 * (hidden / sizes).max(axis=1)) ** 4)
     centres = _smooth(turn(middle + towards_edge * hidden / 2, angles), certainty, frames, 0.04 * fps)
     # Smoothing must not let the box lag behind a fast hand.
     slack = hidden / 2 + 0.02 * sizes

@@ -8,7 +8,7 @@ from hoi_core.arrays import Frame, Mask
 from hoi_core.errors import InputError
 from hoi_core.layout.product import Product
 from hoi_core.media.fill import grow
-from hoi_core.tracking.sam import Prompt, Sam, bounding_rect, full_mask, without_specks
+from hoi_core.tracking.sam import Prompt, Sam, bounding_rect, full_mask, stability, without_specks
 from hoi_core.tracking.target import Box, check_box
 
 WORKING_SIDE = 1536  # larger photos are scaled down to this first
@@ -25,7 +25,7 @@ def cut_out(photo: Image.Image, sam: Sam, box: Box | None = None) -> Product:
     size = (max(round(photo.width * scale), 1), max(round(photo.height * scale), 1))
     image = np.asarray(photo.convert("RGB").resize(size, Image.Resampling.LANCZOS))
     x0, y0, x1, y1 = (scale * edge for edge in box) if box else bounding_rect(_main_object(image, sam))
-    mask = _solid(sam.segment(image, Prompt.box(x0, y0, x1, y1)))  # a second look, close up, gives finer edges
+    mask = _solid(sam.segment(image, (x0, y0, x1, y1)))  # a second look, close up, gives finer edges
     if not mask.any():
         raise InputError("found no object in the product photo: give a product box, or a photo with transparency")
     fringe = 0.004 * np.sqrt(mask.sum())  # edge pixels are part background
@@ -45,11 +45,10 @@ def _main_object(image: Frame, sam: Sam) -> Mask:
     logits = np.concatenate([np.concatenate(candidates) for candidates, _ in found])
     ratings = np.concatenate([ratings.ravel() for _, ratings in found])
     masks = logits > 0  # (K, h, w)
-    stability = (logits > 1).sum(axis=(1, 2)) / np.maximum((logits > -1).sum(axis=(1, 2)), 1)
     on_border = np.concatenate([masks[:, 0], masks[:, -1], masks[:, :, 0], masks[:, :, -1]], axis=1).mean(axis=1)
     offsets = np.linspace(-1, 1, masks.shape[1]) ** 2
     central_area = (masks * np.exp(-2 * (offsets[:, None] + offsets))).mean(axis=(1, 2))
-    scores = ratings**2 * stability * central_area * np.exp(-((on_border / 0.05) ** 2))
+    scores = ratings**2 * stability(logits) * central_area * np.exp(-((on_border / 0.05) ** 2))
     mask = without_specks(full_mask(logits[scores.argmax()], (0, 0, width, height), image.shape), 0.1)
     if mask.mean() < 0.002:
         raise InputError("found no object in the product photo: give a product box, or a photo with transparency")

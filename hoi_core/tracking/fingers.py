@@ -68,7 +68,9 @@ def _deepest(region: Mask) -> tuple[float, tuple[float, float]]:
     return radius, (x - 0.5, y - 0.5)
 
 
-def _candidates(sam: Sam, frame: Frame, mask: Mask, gaps: Mask, rect: Rect, object_side: float, least_hidden: float) -> Iterator[tuple[float, Mask]]:
+def _candidates(
+    sam: Sam, frame: Frame, mask: Mask, gaps: Mask, rect: Rect, object_side: float, least_hidden: float
+) -> Iterator[tuple[float, Mask]]:
     """SAM's masks for the gaps in the object's outline, scored; a gap may as well show the background."""
     hull = convex_hull(mask)
     count, labels = cv2.connectedComponents(grow(gaps, -max(LEAST_BITE * object_side, 1)).astype(np.uint8))

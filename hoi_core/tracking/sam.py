@@ -13,6 +13,7 @@ import torch
 from hoi_core.arrays import Array, Frame, Mask
 from hoi_core.errors import InputError
 from hoi_core.recipe import Tracking
+from hoi_core.tracking.target import Box
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +59,12 @@ def without_specks(mask: Mask, least_share: float = 0.03) -> Mask:
     return keep[labels]
 
 
+def stability(logits: Array) -> Array:
+    """(K, h, w) -> (K,): near 1 where a mask hardly depends on the threshold."""
+    ratio: Array = (logits > 1).sum(axis=(1, 2)) / np.maximum((logits > -1).sum(axis=(1, 2)), 1)
+    return ratio
+
+
 def full_mask(logits: Array, rect: Rect, shape: tuple[int, ...]) -> Mask:
     """(h, w) logits over `rect` as a mask of the whole frame."""
     x0, y0, x1, y1 = rect
@@ -87,17 +94,26 @@ class Sam:
                 ratings.append(output.iou_scores[0].float().cpu().numpy())
         return np.concatenate(logits), np.concatenate(ratings)
 
-    def segment(self, image: Frame, prompt: Prompt) -> Mask:
-        """The object that `prompt` points at, seen close up once its extent is known."""
-        rect = (0, 0, image.shape[1], image.shape[0])
-        if TOP_LEFT in prompt.labels:
-            corners = np.array(prompt.points)
-            rect = square_around(*corners.mean(axis=0), 1.5 * np.ptp(corners, axis=0).max() + 16, image.shape)
-        logits, ratings = self.propose(image, rect, [prompt])
+    def segment(self, image: Frame, box: Box) -> Mask:
+        """The object in `box`, seen close up."""
+        x0, y0, x1, y1 = box
+        rect = square_around((x0 + x1) / 2, (y0 + y1) / 2, 1.5 * max(x1 - x0, y1 - y0) + 16, image.shape)
+        logits, ratings = self.propose(image, rect, [Prompt.box(*box)])
         # Of about equally good masks the largest is the whole: the mug with its handle.
         good = logits[0][ratings[0] >= ratings[0].max() - 0.04]
-        mask = without_specks(full_mask(good[(good > 0).sum(axis=(1, 2)).argmax()], rect, image.shape), 0.005)
-        return mask if TOP_LEFT in prompt.labels or not mask.any() else self.segment(image, Prompt.box(*bounding_rect(mask)))
+        return without_specks(full_mask(good[(good > 0).sum(axis=(1, 2)).argmax()], rect, image.shape), 0.005)
+
+    def segment_at(self, image: Frame, x: float, y: float) -> Mask:
+        """The whole object under a point. SAM rates a logo or a label higher, so the largest clear-cut mask wins."""
+        height, width = image.shape[:2]
+        rect, step = (0, 0, width, height), 0.02 * min(height, width)
+        nearby = [Prompt.point(x + dx, y + dy) for dx in (0, -step, step) for dy in (0, -step, step)]
+        logits = np.concatenate(self.propose(image, rect, nearby)[0])  # (27, h, w)
+        holds_point = logits[:, int(y / height * logits.shape[1]), int(x / width * logits.shape[2])] > 0
+        is_clear = stability(logits) >= min(0.85, stability(logits)[:3].max())
+        best = logits[((logits > 0).sum(axis=(1, 2)) * holds_point * is_clear).argmax()]
+        mask = without_specks(full_mask(best, rect, image.shape))
+        return self.segment(image, bounding_rect(mask)) if mask.any() else mask
 
     def follow(self, frames: Iterable[Frame], start: Mask, rects: Iterable[Rect] | None = None) -> Iterator[Mask]:
         """The mask on every frame, given the one on the first.
@@ -106,7 +122,9 @@ class Sam:
         """
         from transformers import Sam2VideoInferenceSession
 
-        session = Sam2VideoInferenceSession(inference_device=self.device, inference_state_device=self.device, dtype=torch.float32)
+        session = Sam2VideoInferenceSession(
+            inference_device=self.device, inference_state_device=self.device, dtype=torch.float32
+        )
         slot = session.obj_id_to_idx(0)
         given = None if rects is None else iter(rects)
         camera = _Camera(start, self.size)
@@ -174,7 +192,9 @@ class Sam:
         except OSError as error:
             raise InputError(f"cannot load tracking.model {self.name}: {str(error).splitlines()[0]}") from error
         if report["missing_keys"]:
-            raise InputError(f"tracking.model {self.name} is not SAM 2.1: {len(report['missing_keys'])} weights missing")
+            raise InputError(
+                f"tracking.model {self.name} is not SAM 2.1: {len(report['missing_keys'])} weights missing"
+            )
         return model.to(self.device).eval()
 
 

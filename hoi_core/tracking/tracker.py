@@ -14,7 +14,7 @@ from hoi_core.store import content_digest, fingerprint
 from hoi_core.tracking.both_ways import follow_both_ways
 from hoi_core.tracking.boxes import BoxTrack, fit_boxes
 from hoi_core.tracking.fingers import track_fingers
-from hoi_core.tracking.sam import Prompt, Sam
+from hoi_core.tracking.sam import Sam
 from hoi_core.tracking.target import Target
 
 
@@ -60,8 +60,8 @@ class Tracker:
                 raise InputError(f"mask {target.mask} is empty on every frame")
             return masks
         anchor = 0 if target.at is None else video.frame_at(target.at)
-        prompt = Prompt.box(*target.box) if target.box else Prompt.point(*target.point or ())
-        start = self.sam.segment(next(islice(video.frames(), anchor, None)), prompt)
+        frame = next(islice(video.frames(), anchor, None))
+        start = self.sam.segment(frame, target.box) if target.box else self.sam.segment_at(frame, *target.point or ())
         if not start.any():
             raise InputError(f"SAM found no object at that {'box' if target.box else 'point'} in {video.path}")
         return follow_both_ways(self.sam, video, anchor, start, "tracking the object")

@@ -61,7 +61,7 @@ class Saver:
 
     def __init__(self, stage_folder: UPath, keep: int) -> None:
         self._folder, self._keep = stage_folder, keep
-        self._group = dist.new_group(backend="gloo")  # its own, since it runs beside the loop's collectives
+        self._group: Any = dist.new_group(backend="gloo")  # its own, since it runs beside the loop's collectives
         self._thread = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
 

@@ -62,7 +62,9 @@ def trace_memory(stage: Stage, recipe: Recipe, config: Config) -> Trace:
             engine = Fsdp2Engine(transformer, training, recipe.cluster, torch.device("cpu"))
             prompts = blank_prompts(stage, recipe, config)
             denoiser = make_denoiser(stage, recipe, transformer, prompts, compute_dtype(recipe.cluster))
-            batch = _blank_batch(stage, recipe, config, largest_bucket(stage, recipe, config), training.micro_batch, "cpu")
+            batch = _blank_batch(
+                stage, recipe, config, largest_bucket(stage, recipe, config), training.micro_batch, "cpu"
+            )
             tracker = FSDPMemTracker(transformer, engine.optimizer)
             tracker.track_inputs(tuple(batch.values()))
             with tracker:
@@ -77,6 +79,8 @@ def trace_memory(stage: Stage, recipe: Recipe, config: Config) -> Trace:
     return Trace(parameters, trainable, peak + average)
 
 
-def _blank_batch(stage: Stage, recipe: Recipe, config: Config, bucket: tuple[int, int], size: int, device: str) -> Tensors:
+def _blank_batch(
+    stage: Stage, recipe: Recipe, config: Config, bucket: tuple[int, int], size: int, device: str
+) -> Tensors:
     shapes = sample_shapes(stage, recipe, config, bucket)
     return {name: torch.zeros(size, *shape, device=device) for name, shape in shapes.items()}

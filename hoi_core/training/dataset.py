@@ -114,7 +114,10 @@ def shard_path(root: UPath, shard: str) -> UPath:
 
 def write_shard(path: UPath, pairs: Iterable[Pair]) -> None:
     """A row group for each pair, so that one can be read alone."""
-    with staged(path) as partial, pq.ParquetWriter(partial, SCHEMA, use_dictionary=False, write_statistics=False) as writer:
+    with (
+        staged(path) as partial,
+        pq.ParquetWriter(partial, SCHEMA, use_dictionary=False, write_statistics=False) as writer,
+    ):
         for pair in pairs:
             encoded = [_serialised(pair.tensors[stage]) for stage in STAGES]
             row = (pair.first_frame, pair.variant, *pair.bucket, *encoded)

@@ -46,7 +46,9 @@ def compute_dtype(cluster: Cluster) -> torch.dtype:
 
 def make_optimizer(transformer: Any, training: Training) -> torch.optim.AdamW:
     trainable = [parameter for parameter in transformer.parameters() if parameter.requires_grad]
-    return torch.optim.AdamW(trainable, training.learning_rate, betas=(0.9, 0.95), weight_decay=training.weight_decay, fused=True)
+    return torch.optim.AdamW(
+        trainable, training.learning_rate, betas=(0.9, 0.95), weight_decay=training.weight_decay, fused=True
+    )
 
 
 def start_moments(optimizer: torch.optim.Optimizer, parameter: Tensor) -> None:

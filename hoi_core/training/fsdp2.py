@@ -83,4 +83,6 @@ def _split_sequences(transformer: Any, degree: int, device: torch.device) -> Non
     mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replica", "ring", "ulysses"))
     # diffusers takes the rank modulo the number of accelerators, which a CPU has none of.
     with patch("torch.accelerator.device_count", lambda: 1) if device.type == "cpu" else nullcontext():
-        transformer.enable_parallelism(config=ContextParallelConfig(ulysses_degree=degree, mesh=mesh["ring", "ulysses"]))
+        transformer.enable_parallelism(
+            config=ContextParallelConfig(ulysses_degree=degree, mesh=mesh["ring", "ulysses"])
+        )

@@ -71,7 +71,9 @@ def check_ulysses(stage: Stage, recipe: Recipe, config: Config, buckets: set[tup
         counts["text tokens"] = blank_prompts(stage, recipe, config)["text"].shape[1]
     for what, count in counts.items():
         if count % recipe.cluster.ulysses:
-            raise InputError(f"cluster.ulysses {recipe.cluster.ulysses} does not divide the {stage} DiT's {count} {what}")
+            raise InputError(
+                f"cluster.ulysses {recipe.cluster.ulysses} does not divide the {stage} DiT's {count} {what}"
+            )
 
 
 def prepare_origin(stage: Stage, recipe: Recipe, init: UPath | None, folder: UPath) -> None:

@@ -94,15 +94,22 @@ class _Trainer:
                 minutes = (time.monotonic() - last_saved) / 60
                 loss, norm, save_is_due = self._learn(passes, minutes >= (upkeep.checkpoint_minutes or math.inf))
                 bucket = passes[0][0].samples[0].bucket
-                meter.add(loss, norm, self.settings.batch * token_count(stage, recipe, self.config, bucket), flops[bucket])
+                meter.add(
+                    loss, norm, self.settings.batch * token_count(stage, recipe, self.config, bucket), flops[bucket]
+                )
                 skipped_in_a_row = 0 if math.isfinite(norm) else skipped_in_a_row + 1
                 if skipped_in_a_row >= min(upkeep.max_skipped_steps, self.settings.steps):
                     self.saver.wait()
-                    raise Diverged(f"the {stage} DiT's gradients were not finite for {skipped_in_a_row} steps up to {self.step}")
+                    raise Diverged(
+                        f"the {stage} DiT's gradients were not finite for {skipped_in_a_row} steps up to {self.step}"
+                    )
 
                 is_last = self.step == self.settings.steps
                 if is_last or self.step % upkeep.log_every == 0:
-                    counters = {"learning_rate": learning_rate(self.settings, self.step), "skipped_steps": self.step - self.updates}
+                    counters = {
+                        "learning_rate": learning_rate(self.settings, self.step),
+                        "skipped_steps": self.step - self.updates,
+                    }
                     report(Report(self.step, meter.read() | counters))
                 self.saver.raise_if_failed()
                 if is_last or save_is_due or self.step % upkeep.checkpoint_every == 0:
@@ -152,7 +159,9 @@ class _Trainer:
         """The loss on held-out samples, with the same noise every time, and one sample generated."""
         stage, recipe = self.job.stage, self.job.recipe
         held_out = self.dataset.samples("validation")
-        held_out = held_out[:: max(len(held_out) // recipe.upkeep.validation_samples, 1)][: recipe.upkeep.validation_samples]
+        held_out = held_out[:: max(len(held_out) // recipe.upkeep.validation_samples, 1)][
+            : recipe.upkeep.validation_samples
+        ]
         metrics = {}
         if held_out:
             total = torch.zeros((), device=self.device)

@@ -47,7 +47,9 @@ def make_pairs(clip: TrainingClip, conditioner: Conditioner, seed: int) -> Itera
             # The decoy plays the old object of a swap, so that the hole does not give the answer's shape away.
             decoy_aspect = recipe.pairs.decoy_aspect ** rng.uniform(-1, 1)
             holes = plan_holes(with_aspect(clip.cover, decoy_aspect), clip.cover, clip.shape, recipe.hole)
-            for window, view in zip(windows, plan_views(holes.bounds(), windows, clip.shape, recipe.views), strict=True):
+            for window, view in zip(
+                windows, plan_views(holes.bounds(), windows, clip.shape, recipe.views), strict=True
+            ):
                 product = _tinted(clip.reference_for(window), recipe.pairs, rng)
                 layout = Layout(product, _jittered_boxes(clip, product, decoy_aspect, recipe, rng), holes)
                 yield Pair(window.start, variant, view.size, _encode(clip, window, view, layout, conditioner, rng))

@@ -21,17 +21,23 @@ class State:
         self._shapes = {name: getattr(p, "ds_shape", p.shape) for name, p in parameters.items()}
         self._trained = {name: part for name, part in engine.weights().items() if parameters[name].requires_grad}
         self._average = {
-            name: Stretch(part.start, torch.empty_like(part.values)) for name, part in self._trained.items() if self._decay
+            name: Stretch(part.start, torch.empty_like(part.values))
+            for name, part in self._trained.items()
+            if self._decay
         }
 
     def to_save(self) -> dict[str, Stretch]:
         """Frozen weights are left out: they are the base model's."""
         groups = (("weights", self._trained), ("ema", self._average))
-        return {f"{kind}/{name}": part for kind, parts in groups for name, part in parts.items()} | self._engine.moments()
+        return {
+            f"{kind}/{name}": part for kind, parts in groups for name, part in parts.items()
+        } | self._engine.moments()
 
     def load(self, config: Config, origin: Path | None, checkpoint: Checkpoint | None) -> None:
         """From `checkpoint`, else from `origin` (a base model or a bundle's stage), else from the seed."""
-        untouched = {name: part for name, part in self._engine.weights().items() if not (checkpoint and name in self._trained)}
+        untouched = {
+            name: part for name, part in self._engine.weights().items() if not (checkpoint and name in self._trained)
+        }
         if untouched:
             self._load_initial(untouched, config, origin)
         if checkpoint:

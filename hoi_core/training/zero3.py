@@ -37,7 +37,9 @@ class Zero3Engine:
             deepspeed.zero.Init(module=module, config_dict_or_path=config, mem_efficient_linear=False)
         self.transformer = transformer.to(device)
         self._optimizer = make_optimizer(transformer, training)
-        self._engine, self._zero, _, _ = deepspeed.initialize(model=transformer, optimizer=self._optimizer, config=config)
+        self._engine, self._zero, _, _ = deepspeed.initialize(
+            model=transformer, optimizer=self._optimizer, config=config
+        )
         self._parameters = dict(transformer.named_parameters())
         self._trainable = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
         for flat in self._zero.fp32_partitioned_groups_flat:

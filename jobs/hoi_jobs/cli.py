@@ -3,15 +3,20 @@
 import argparse
 import logging
 import math
+import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 DONE, FAILED, WRONG_INPUT, SOME_ITEMS_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # or `--box -5,0,9,9` would be taken for an option
+
     def error(self, message: str) -> NoReturn:
         self.exit(WRONG_INPUT, f"{self.prog}: {message}\n")
 
@@ -43,7 +48,9 @@ def build_parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if default_recipe:
             sub.add_argument("--recipe", help=f"a built-in name or a YAML file (default: {default_recipe})")
-            sub.add_argument("--set", action="append", default=[], metavar="A.B=C", help="change a recipe field; repeatable")
+            sub.add_argument(
+                "--set", action="append", default=[], metavar="A.B=C", help="change a recipe field; repeatable"
+            )
         if caches:
             sub.add_argument("--cache", metavar="URL", help="where tracks are kept and shared")
         return sub
@@ -61,15 +68,23 @@ def build_parser() -> argparse.ArgumentParser:
     held.add_argument("--box", type=_coordinates(4), metavar="X0,Y0,X1,Y1", help="around the held object, in pixels")
     held.add_argument("--point", type=_coordinates(2), metavar="X,Y", help="on the held object")
     held.add_argument("--mask", metavar="VIDEO_OR_DIR", help="the held object on every frame, white on black")
-    reenact.add_argument("--at", type=_number(0), metavar="SECONDS", help="when the box or point holds (default: the start)")
+    reenact.add_argument(
+        "--at", type=_number(0), metavar="SECONDS", help="when the box or point holds (default: the start)"
+    )
     reenact.add_argument("--start", type=_number(0), default=0.0, metavar="S", help="leave out what comes before")
     reenact.add_argument("--end", type=_number(0), metavar="S", help="leave out what comes after")
-    reenact.add_argument("--scale", type=_number(0.05, 20), default=1.0, metavar="X", help="multiplies the product's sides")
+    reenact.add_argument(
+        "--scale", type=_number(0.05, 20), default=1.0, metavar="X", help="multiplies the product's sides"
+    )
     reenact.add_argument("--rotate", type=_number(), default=0.0, metavar="DEG", help="turns the product clockwise")
     reenact.add_argument("--seed", type=int, default=0, metavar="N")
     reenact.add_argument("--audio", default="keep", metavar="keep|drop|FILE")
-    reenact.add_argument("--product-box", type=_coordinates(4), metavar="X0,Y0,X1,Y1", help="around the product in its photo")
-    reenact.add_argument("--fingers", metavar="VIDEO_OR_DIR", help="for draft: masks of what stays in front (default: SAM)")
+    reenact.add_argument(
+        "--product-box", type=_coordinates(4), metavar="X0,Y0,X1,Y1", help="around the product in its photo"
+    )
+    reenact.add_argument(
+        "--fingers", metavar="VIDEO_OR_DIR", help="for draft: masks of what stays in front (default: SAM)"
+    )
 
     prepare = command("prepare", "turn a table of clips into a training set", "small", caches=True)
     prepare.add_argument("clips", help="a table with id, video, and box, point or mask")
@@ -78,7 +93,9 @@ def build_parser() -> argparse.ArgumentParser:
     train = command("train", "train the DiTs, or resume their training", "the dataset's")
     train.add_argument("dataset")
     train.add_argument("--out", required=True, metavar="RUN")
-    train.add_argument("--stage", choices=("keyframe", "video", "both"), default="both", help="both also exports RUN/bundle")
+    train.add_argument(
+        "--stage", choices=("keyframe", "video", "both"), default="both", help="both also exports RUN/bundle"
+    )
     train.add_argument("--init", metavar="BUNDLE", help="start from these weights")
 
     export = command("export", "join two checkpoints into a bundle", "the checkpoints'")
@@ -86,13 +103,17 @@ def build_parser() -> argparse.ArgumentParser:
         export.add_argument(f"--{stage}", required=True, metavar="CHECKPOINT", help="or a run, for its latest")
     export.add_argument("--out", required=True, metavar="BUNDLE")
     for sub in (train, export):
-        sub.add_argument("--register", metavar="NAME[@ALIAS]", help="add the bundle to MLflow's registry (alias: candidate)")
+        sub.add_argument(
+            "--register", metavar="NAME[@ALIAS]", help="add the bundle to MLflow's registry (alias: candidate)"
+        )
 
     plan = command("plan", "memory, sizes and hours of a training run, without a GPU", "the dataset's, else wan14b")
     plan.add_argument("dataset", nargs="?", help="a prepared dataset, for its real buckets and size")
     plan.add_argument("--stage", choices=("keyframe", "video", "both"), default="both")
     plan.add_argument("--pairs", type=int, default=38_000, metavar="N", help="without a dataset (default: 38000)")
-    plan.add_argument("--mfu", type=_number(0.01, 1), default=0.3, help="assumed share of the GPUs' peak (default: 0.3)")
+    plan.add_argument(
+        "--mfu", type=_number(0.01, 1), default=0.3, help="assumed share of the GPUs' peak (default: 0.3)"
+    )
     return parser
 
 

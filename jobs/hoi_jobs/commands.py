@@ -79,7 +79,9 @@ def train(arguments: Namespace) -> int:
     if arguments.stage != "both":
         print(run / arguments.stage)
         return DONE
-    return export(Namespace(keyframe=run, video=run, out=run / "bundle", register=arguments.register, recipe=None, set=[]))
+    return export(
+        Namespace(keyframe=run, video=run, out=run / "bundle", register=arguments.register, recipe=None, set=[])
+    )
 
 
 def export(arguments: Namespace) -> int:
@@ -88,7 +90,9 @@ def export(arguments: Namespace) -> int:
 
     _check_registration(arguments)
     checkpoints = {stage: Checkpoint.find(locate(getattr(arguments, stage)), stage) for stage in STAGES}
-    bundle = export_bundle(checkpoints, require_folder(locate(arguments.out)), lambda fields: _recipe(arguments, fields))
+    bundle = export_bundle(
+        checkpoints, require_folder(locate(arguments.out)), lambda fields: _recipe(arguments, fields)
+    )
     print(bundle.folder)
     if arguments.register:
         from hoi_pipelines.experiments import register

@@ -65,8 +65,10 @@ def demo(out: UPath, recipe: Recipe, clips: int, cache: UPath) -> UPath:
     write_json(out / "scores.json", asdict(scores))
     parameters = {str(stage): denoiser.transformer.num_parameters() for stage, denoiser in renderer.denoisers.items()}
     write_page(out / "index.html", list(swaps), scores, parameters)
-    announce(f"PSNR in the hole: {scores.hole:.1f} dB, against {scores.hole_from_condition:.1f} for the decoded condition")
-    announce(f"PSNR on the product: {scores.product:.1f} dB, against {scores.product_from_other_photo:.1f} with another's photo")
+    announce(
+        f"PSNR in the hole: {scores.hole:.1f} dB, against {scores.hole_from_condition:.1f} for the decoded condition"
+    )
+    announce(f"on the product: {scores.product:.1f} dB, and {scores.product_from_other_photo:.1f} with a wrong photo")
     return out / "index.html"
 
 

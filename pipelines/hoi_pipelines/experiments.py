@@ -62,13 +62,17 @@ class Run:
         try:
             names = self._client.get_run(run_id).data.metrics
         except MlflowException as error:
-            raise InputError(f"this run was started with another MLflow: {tracking_uri()} has no run {run_id}") from error
+            raise InputError(
+                f"this run was started with another MLflow: {tracking_uri()} has no run {run_id}"
+            ) from error
         self._last_step = {name: max(m.step for m in self._client.get_metric_history(run_id, name)) for name in names}
 
     @classmethod
     def create(cls, name: str, stage: Stage, recipe: Recipe, tags: dict[str, str]) -> "Run":
         client, experiment = connect()
-        run_id = client.create_run(experiment, run_name=name, tags={"stage": stage, "code_version": _code_version(), **tags}).info.run_id
+        run_id = client.create_run(
+            experiment, run_name=name, tags={"stage": stage, "code_version": _code_version(), **tags}
+        ).info.run_id
         fields = recipe.model_dump(mode="json")
         client.log_batch(run_id, params=[Param(name, str(value)[:6000]) for name, value in _flat(fields, stage)])
         client.log_dict(run_id, fields, "recipe.yaml")
@@ -96,7 +100,9 @@ def split_model_name(name: str) -> tuple[str, str]:
     """`NAME[@ALIAS]`, checked before the work whose result it names."""
     match = re.fullmatch(r"([\w.-]+)(?:@([A-Za-z0-9_-]+))?", name)
     if not match or re.fullmatch(r"latest|v\d+", match[2] or "", re.IGNORECASE):
-        raise InputError(f"--register takes NAME or NAME@ALIAS (not @latest or @v1, which MLflow reserves), not {name!r}")
+        raise InputError(
+            f"--register takes NAME or NAME@ALIAS (not @latest or @v1, which MLflow reserves), not {name!r}"
+        )
     return match[1], match[2] or "candidate"
 
 

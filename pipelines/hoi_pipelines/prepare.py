@@ -42,7 +42,9 @@ def prepare(rows: list[VideoRow], recipe: Recipe, root: UPath, cache: UPath | No
         log.warning("left out %s: %s", rejection.id, rejection.reason)
     pairs, encoded = sum(len(clip.buckets) for clip in clips), sum(item.was_encoded for item in accepted)
     log.info("%d pairs from %d of %d clips, %d of them newly encoded", pairs, len(clips), len(rows), encoded)
-    manifest = Manifest(recipe=recipe.model_dump(mode="json"), encoding=preparation.encoding, clips=clips, rejected=rejected)
+    manifest = Manifest(
+        recipe=recipe.model_dump(mode="json"), encoding=preparation.encoding, clips=clips, rejected=rejected
+    )
     return Dataset.commit(root, manifest)
 
 
@@ -64,7 +66,9 @@ class _Step:
         return {"item": ITEM.dump_json(item).decode()}
 
 
-def _map(preparation: Preparation, step: Callable[[Preparation, Item], None], items: list[Item], label: str) -> list[Item]:
+def _map(
+    preparation: Preparation, step: Callable[[Preparation, Item], None], items: list[Item], label: str
+) -> list[Item]:
     each = {"CPU": 1, "GPU": 1} if preparation.recipe.cluster.gpu else {"CPU": 1}
     require(1, each)
     actors = min(max(slots(each), 1), len(items))

@@ -1,13 +1,19 @@
 """What the cluster can hold."""
 
+import json
 import logging
+import time
 
 import ray
+from ray.autoscaler.v2.utils import is_autoscaler_v2
+from ray.experimental.internal_kv import _internal_kv_get
 
 from hoi_core.errors import InputError
 from hoi_core.recipe import Cluster
+from hoi_pipelines.runtime import is_embedded
 
 log = logging.getLogger(__name__)
+REPORT_SECONDS = 12  # an autoscaler reports every five
 
 
 def worker_resources(cluster: Cluster) -> dict[str, int]:
@@ -25,14 +31,26 @@ def require(count: int, each: dict[str, int]) -> None:
     if (available := slots(each)) >= count:
         return
     wanted = f"{count} worker{'s' * (count > 1)} with {' and '.join(f'{n} {name}' for name, n in each.items())} each"
-    limits = autoscaler_limits()
-    if limits is None or any(limits.get(name, 0) < count * amount for name, amount in each.items()):
-        capacity = f"it has room for {available}" if limits is None else "its autoscaler's limits are lower"
-        raise InputError(f"the recipe's cluster section asks Ray for {wanted}, but {capacity}")
+    if not can_grow():
+        raise InputError(f"the recipe's cluster section asks Ray for {wanted}, but it has room for {available}")
     log.info("waiting for the autoscaler: the job needs %s, and there is room for %d now", wanted, available)
 
 
-def autoscaler_limits() -> dict[str, int] | None:
-    """The most of each resource that the cluster can grow to; None if it is fixed. Ray has no public call for this."""
-    limits: dict[str, int] | None = ray._private.state.state.get_max_resources_from_cluster_config()
-    return limits
+def can_grow() -> bool:
+    """Whether an autoscaler can add nodes. Ray has no public call for this."""
+    if is_embedded():
+        return False
+    if is_autoscaler_v2(fetch_from_server=True):  # only `ray up` and KubeRay's autoscaling turn it on
+        return True
+    # Version 1 also watches fixed clusters, where it names each node's type after the node.
+    for _ in range(REPORT_SECONDS):
+        report = json.loads(_internal_kv_get("__autoscaling_status") or "{}").get("autoscaler_report", {})
+        if node_types := [*report.get("active_nodes", ()), *(report.get("idle_nodes") or ())]:
+            return not {f"node_{node['NodeID']}" for node in ray.nodes()}.issuperset(node_types)
+        time.sleep(1)
+    return False
+
+
+def is_on_one_machine() -> bool:
+    """True of the embedded Ray, and of any other that is bound to loopback."""
+    return all(node["NodeManagerAddress"] in ("127.0.0.1", "::1", "localhost") for node in ray.nodes())

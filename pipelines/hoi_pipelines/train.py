@@ -22,10 +22,13 @@ from hoi_core.training.dataset import Dataset
 from hoi_core.training.job import Job, check_pin, check_ulysses, prepare_origin, read_pin, write_pin
 from hoi_pipelines.experiments import Run
 from hoi_pipelines.rendezvous import OneMachineConfig
-from hoi_pipelines.resources import require, slots, worker_resources
-from hoi_pipelines.runtime import is_embedded, ray_session
+from hoi_pipelines.resources import is_on_one_machine, require, slots, worker_resources
+from hoi_pipelines.runtime import ray_session
 
 log = logging.getLogger(__name__)
+LOST_NODE = (
+    "a node was lost, leaving room for %d of %d workers: waiting for another (or rerun with fewer cluster.workers)"
+)
 
 
 def train(root: UPath, run: UPath, recipe: Recipe, stages: tuple[Stage, ...], init: Bundle | None = None) -> None:
@@ -52,7 +55,7 @@ def _checked_dataset(root: UPath, folder: UPath, recipe: Recipe, stage: Stage, i
         check_pin(folder, pin, stage, recipe, init)
         if not (root / "versions" / f"{pin['dataset_version']}.json").exists():
             raise InputError(f"{folder} was started on dataset version {pin['dataset_version']}, which {root} lacks")
-    dataset = Dataset(root, pin and pin["dataset_version"])
+    dataset = Dataset(root, pin["dataset_version"] if pin else None)
     dataset.check_encoded_for(recipe)
     if not (samples := dataset.samples("train")):
         raise InputError(f"dataset {root} has no clip in the train split")
@@ -94,7 +97,7 @@ def _supervise(jobs: list[Job]) -> None:
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}  # it must outlive any worker's node
     queue = Queue(actor_options={"num_cpus": 0, "label_selector": here})
     running = {job.stage: (job, Run(job.run_id)) for job in jobs}
-    failures = []
+    cluster, failures, had_room = jobs[0].recipe.cluster, [], False
     try:
         for job, run in running.values():
             run.set_status("RUNNING")
@@ -103,6 +106,10 @@ def _supervise(jobs: list[Job]) -> None:
             try:
                 stage, message = queue.get(timeout=1)
             except Empty:
+                room = slots(worker_resources(cluster))
+                if had_room and room < cluster.workers:
+                    log.warning(LOST_NODE, room, cluster.workers)
+                had_room = room >= cluster.workers
                 continue
             if stage not in running:
                 continue
@@ -123,7 +130,13 @@ def _supervise(jobs: list[Job]) -> None:
 def _log(job: Job, run: Run, report: loop.Report) -> None:
     shown = ("loss", "validation_loss", "tokens_per_second", "mfu")
     if figures := [f"{name.replace('_', ' ')} {report.metrics[name]:.4g}" for name in shown if name in report.metrics]:
-        log.info("%s: step %d of %d, %s", job.stage, report.step, job.recipe.model_of(job.stage).training.steps, ", ".join(figures))
+        log.info(
+            "%s: step %d of %d, %s",
+            job.stage,
+            report.step,
+            job.recipe.model_of(job.stage).training.steps,
+            ", ".join(figures),
+        )
     try:
         run.log(report)
     except Exception as error:  # a tracking server's outage must not end a week of training
@@ -136,8 +149,10 @@ def _fit(job: Job, queue: Queue) -> None:
     try:
         TorchTrainer(
             lambda: _work(job, queue),
-            torch_config=OneMachineConfig() if is_embedded() else TorchConfig(),
-            scaling_config=ScalingConfig(num_workers=cluster.workers, use_gpu=cluster.gpu, resources_per_worker=worker_resources(cluster)),
+            torch_config=OneMachineConfig() if is_on_one_machine() else TorchConfig(),
+            scaling_config=ScalingConfig(
+                num_workers=cluster.workers, use_gpu=cluster.gpu, resources_per_worker=worker_resources(cluster)
+            ),
             run_config=RunConfig(
                 name=f"{job.stage}-{uuid.uuid4().hex[:8]}",  # we resume from our own checkpoints, not from Ray's state
                 storage_path=(job.folder / "ray").path,

@@ -5,7 +5,7 @@ placement: {turn: false, size: hole}
 colour_anchor: false
 views:
   crop: false
-  buckets: [[480, 832], [832, 480], [608, 608]]
+  buckets: [[480, 832], [832, 480], [576, 576]]
 keyframe:
   base:
     model: black-forest-labs/FLUX.1-dev

@@ -1,7 +1,7 @@
 # Our recommendation, for 8 H100s. Non-commercial, because of FLUX.1-Fill-dev.
 views:
   window: 81
-  buckets: [[256, 256], [256, 384], [384, 256], [384, 384], [384, 576], [576, 384], [608, 608], [480, 832], [832, 480]]
+  buckets: [[256, 256], [256, 384], [384, 256], [384, 384], [384, 576], [576, 384], [576, 576], [480, 832], [832, 480]]
 keyframe:
   base:
     model: black-forest-labs/FLUX.1-Fill-dev

@@ -1,0 +1,72 @@
+"""Writes and probes video files with PyAV alone, so that the product's reader and writer do not check each other."""
+
+from fractions import Fraction
+
+import av
+import numpy as np
+
+MILLISECOND = Fraction(1, 1000)
+
+
+def numbered(count, width=64, height=48):
+    """Frame n has grey level 8n, and a red top left corner."""
+    frames = np.empty((count, height, width, 3), np.uint8)
+    frames[:] = 8 * np.arange(count)[:, None, None, None]
+    frames[:, :16, :16] = (200, 30, 30)
+    return frames
+
+
+def numbers_of(frames):
+    return [round(frame[len(frame) // 2, frame.shape[1] // 2].mean() / 8) for frame in frames]
+
+
+def write_video(path, frames, stamps=None, codec="libx264", sound=None, rotation=0, pixel_format="yuv420p", **context):
+    """`stamps` are in milliseconds. The sound is silent but for a beep from 0.4 to 0.5 s."""
+    stamps = stamps or range(0, 40 * len(frames), 40)
+    with av.open(str(path), "w") as output:
+        stream = output.add_stream(codec, rate=25, options={"crf": "8"} if codec.startswith("libx26") else {})
+        stream.height, stream.width = frames[0].shape[:2]
+        stream.pix_fmt, stream.codec_context.time_base = pixel_format, MILLISECOND
+        for name, value in context.items():
+            setattr(stream.codec_context, name, value)
+        if rotation:
+            stream.set_display_rotation(rotation)
+        audio = output.add_stream(sound, rate=48000, layout="mono") if sound else None
+        for stamp, rgb in zip(stamps, frames, strict=True):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(rgb), format="rgb24").reformat(
+                format=pixel_format,
+                dst_colorspace="ITU709" if context.get("colorspace") == 1 else "ITU601",
+                dst_color_range=context.get("color_range", 1),
+            )
+            frame.pts, frame.time_base = stamp, MILLISECOND
+            output.mux(stream.encode(frame))
+        output.mux(stream.encode(None))
+        if audio:
+            seconds = np.arange(48 * (stamps[-1] + 40)) / 48000
+            wave = 0.5 * np.sin(2 * np.pi * 880 * seconds) * (np.abs(seconds - 0.45) < 0.05)
+            samples = av.AudioFrame.from_ndarray(wave[None].astype(np.float32), format="fltp", layout="mono")
+            samples.sample_rate, samples.pts, samples.time_base = 48000, 0, Fraction(1, 48000)
+            output.mux(audio.encode(samples))
+            output.mux(audio.encode(None))
+    return path
+
+
+def times_of(path):
+    with av.open(str(path)) as container:
+        return [frame.pts * frame.time_base for frame in container.decode(video=0)]
+
+
+def sound_packets(path):
+    with av.open(str(path)) as container:
+        return [
+            bytes(packet) for stream in container.streams.audio for packet in container.demux(stream) if packet.size
+        ]
+
+
+def beep_time(path):
+    """Seconds from the first picture to the beep."""
+    with av.open(str(path)) as container:
+        for frame in container.decode(audio=0):
+            if len(loud := np.flatnonzero(np.abs(frame.to_ndarray()[0]) > 0.2)):
+                return frame.time + loud[0] / frame.sample_rate - float(times_of(path)[0])
+    raise AssertionError(f"{path} has no beep")

@@ -1,0 +1,83 @@
+"""Real Ray nodes on loopback, started as an operator would, and ended by process id."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_for(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return result
+
+
+def family_of(process):
+    with suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(process.pid)
+        return [parent, *parent.children(recursive=True)]
+    return []
+
+
+def kill_family(process):
+    if process.returncode is None:
+        for member in family_of(process):
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+        process.wait()
+
+
+class Nodes:
+    def __init__(self, scratch):
+        # Importing hoi_pipelines has already bound Ray to loopback and set its token; the file stops its cloud probes.
+        Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
+        self.scratch, self.port, self.started = scratch, free_port(), []
+        self.environment = os.environ | {"HOME": scratch, "RAY_ADDRESS": f"127.0.0.1:{self.port}"}
+
+    def start(self, *options, **environment):
+        head = ["--head", f"--port={self.port}", "--include-dashboard=false", f"--temp-dir={self.scratch}"]
+        role = [f"--address=127.0.0.1:{self.port}"] if self.started else head
+        ports = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+        command = [Path(sys.executable).with_name("ray"), "start", "--block", *role, *ports, *options]
+        log = Path(self.scratch, f"node-{len(self.started)}.log")
+        with log.open("w") as output:
+            environment = self.environment | {"PYTHONUNBUFFERED": "1", "RAY_ADDRESS": ""} | environment
+            node = subprocess.Popen([*command, "--object-store-memory=100000000"], env=environment, stdout=output)
+        self.started.append(node)
+        wait_for(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None)
+        assert node.poll() is None, log.read_text()
+        return node
+
+
+@contextmanager
+def local_cluster():
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:  # sockets need a short path
+        nodes = Nodes(scratch)
+        try:
+            yield nodes
+        finally:
+            for node in nodes.started:
+                kill_family(node)
+
+
+@contextmanager
+def in_background(command, log, environment=None):
+    with log.open("w") as output:
+        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+    try:
+        yield process
+    finally:
+        kill_family(process)

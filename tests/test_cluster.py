@@ -1,0 +1,80 @@
+"""`hoi train` on a cluster that it did not start."""
+
+import json
+import subprocess
+
+import pytest
+import torch
+
+from hoi_core.store import locate
+from hoi_core.training.checkpoint import Checkpoint
+from hoi_core.training.job import read_pin
+from hoi_pipelines.experiments import connect
+from nodes import in_background, kill_family, local_cluster, wait_for
+from ranks import job_for, losses_of, saved
+from support import QUICK, command_line, prepare_here, recipe_of
+
+STEPS = 150
+RECIPE = recipe_of("small", *QUICK, "cluster.workers=2", f"video.training.steps={STEPS}")
+
+
+@pytest.fixture(scope="module")
+def dataset(clips, tmp_path_factory):
+    return prepare_here(clips, RECIPE, locate(tmp_path_factory.mktemp("dataset")))
+
+
+@pytest.fixture
+def train(dataset, folder):
+    return command_line("train", dataset.root, "--out", folder / "run", "--stage", "video")
+
+
+def test_a_fixed_cluster_refuses_too_many_workers_and_survives_a_lost_node(dataset, train, folder):
+    stage, log = folder / "run" / "video", folder / "log"
+    with local_cluster() as nodes:
+        nodes.start("--num-cpus=1")
+        refused = subprocess.run(train, env=nodes.environment, capture_output=True, text=True, timeout=300)
+        assert refused.returncode == 2
+        assert refused.stderr.endswith("asks Ray for 2 workers with 1 CPU each, but it has room for 1\n")
+        assert not stage.exists()
+
+        doomed = nodes.start("--num-cpus=1")
+        with in_background(train, log, nodes.environment) as job:
+            wait_for(lambda: any(stage.glob("checkpoints/*/checkpoint.json")) or job.poll() is not None)
+            kill_family(doomed)
+            wait_for(lambda: "a node was lost" in log.read_text() or job.poll() is not None)
+            assert 0 < Checkpoint.latest(stage).progress.step < STEPS, log.read_text()
+            nodes.start("--num-cpus=1")
+            assert job.wait(600) == 0, log.read_text()
+
+    undisturbed = job_for("video", RECIPE, dataset, folder / "undisturbed")
+    history = connect()[0].get_metric_history(read_pin(stage)["run_id"], "loss")
+    assert sorted(metric.step for metric in history) == list(range(1, STEPS + 1))
+    assert {metric.step: metric.value for metric in history} == pytest.approx(losses_of(undisturbed), abs=1e-5)
+    assert torch.allclose(saved(stage), saved(undisturbed.folder), atol=1e-5)
+
+
+@pytest.mark.parametrize("version", ["1", pytest.param("2", marks=pytest.mark.full)])
+def test_an_autoscaling_cluster_is_waited_for(train, folder, version):
+    """Ray's own autoscaler runs, with its pretend provider and a worker type that can never hold the job."""
+    head_id = "f" * 46 + "0" * 10
+    config = {
+        "cluster_name": "test",
+        "max_workers": 1,
+        "provider": {"type": "fake_multinode", "head_node_id": head_id, "use_node_id_as_ip": True}
+        | dict.fromkeys(("disable_node_updaters", "disable_launch_config_check"), True),
+        "available_node_types": {
+            "ray.head.default": {"resources": {"CPU": 1}, "node_config": {}, "max_workers": 0},
+            "worker": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 1},
+        },
+        "head_node_type": "ray.head.default",
+        "auth": {},
+        "file_mounts": {},
+    }
+    (folder / "autoscaling.yaml").write_text(json.dumps(config))
+    environment = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": str(int(version == "2"))}
+    with local_cluster() as nodes:
+        nodes.start("--num-cpus=1", f"--autoscaling-config={folder / 'autoscaling.yaml'}", **environment)
+        with in_background(train, folder / "log", nodes.environment) as job:
+            wait_for(lambda: (folder / "run" / "video" / "run.json").exists() or job.poll() is not None)
+            assert "waiting for the autoscaler: the job needs 2 workers" in (folder / "log").read_text()
+            assert job.poll() is None

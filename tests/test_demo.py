@@ -1,0 +1,95 @@
+"""`hoi demo` as a user runs it, watched from outside."""
+
+import ipaddress
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from footage import times_of
+from hoi_core.store import locate
+from nodes import family_of, in_background
+from support import QUICK, as_flags, command_line, hoi
+
+ASK_RAY = "import sys, ray; ray._raylet.GcsClient(sys.argv[1]).internal_kv_keys(b'', timeout=20)"
+
+
+def is_loopback(host):
+    address = ipaddress.ip_address(host)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def is_let_in(port, **environment):
+    bare = {name: value for name, value in os.environ.items() if not name.startswith("RAY_AUTH")}
+    impatient = {"RAY_py_gcs_connect_timeout_s": "5"}
+    command = [sys.executable, "-c", ASK_RAY, f"127.0.0.1:{port}"]
+    return subprocess.run(command, env=bare | impatient | environment, capture_output=True).returncode == 0
+
+
+@pytest.fixture(scope="module")
+def watched(tmp_path_factory):
+    """A short demo with two workers, in a bare environment whose web requests would all come to our proxy."""
+    out = locate(tmp_path_factory.mktemp("demo"))
+    seen = SimpleNamespace(out=out / "demo", log=out / "log", sockets=set(), let_in=None)
+    flags = as_flags([*QUICK, "cluster.workers=2"])
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        proxies = dict.fromkeys(("http_proxy", "https_proxy"), f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        bare = {"PATH": os.environ["PATH"], "HOME": str(out), "no_proxy": "127.0.0.1,localhost", **proxies}
+        with in_background(command_line("demo", "--out", seen.out, "--clips", 8, *flags), seen.log, bare) as demo:
+            while demo.poll() is None:
+                for member in family_of(demo):
+                    with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+                        _look_at(member, seen)
+                time.sleep(0.5)
+            assert demo.returncode == 0, seen.log.read_text()
+        proxy.setblocking(False)
+        seen.requests = []
+        with suppress(BlockingIOError):
+            seen.requests.append(proxy.accept()[0].recv(200))
+    return seen
+
+
+def _look_at(process, seen):
+    for connection in process.net_connections("tcp"):
+        seen.sockets.add((process.name(), (connection.raddr or connection.laddr).ip))
+        if process.name() == "gcs_server" and connection.status == psutil.CONN_LISTEN and seen.let_in is None:
+            token = {name: value for name, value in process.environ().items() if name.startswith("RAY_AUTH")}
+            seen.let_in = is_let_in(connection.laddr.port, **token), is_let_in(connection.laddr.port)
+
+
+def test_it_names_a_draft_first_and_its_page_last(watched):
+    lines = watched.log.read_text().splitlines()
+    assert lines[0].endswith(str(watched.out / "swap-0" / "draft.mp4"))
+    assert lines[-1] == str(watched.out / "index.html")
+    assert not [line for line in lines if "warn" in line.lower() or "error" in line.lower()]
+    assert 'src="swap-2/side-by-side.mp4"' in (watched.out / "index.html").read_text()
+    assert times_of(watched.out / "swap-2" / "side-by-side.mp4") == times_of(watched.out / "swap-2" / "video.mp4")
+
+
+def test_the_embedded_ray_stays_on_loopback(watched):
+    assert {"gcs_server", "raylet"} <= {name for name, _ in watched.sockets}
+    assert any("TrainWork" in name for name, _ in watched.sockets)
+    assert [(name, host) for name, host in watched.sockets if not is_loopback(host)] == []
+
+
+def test_it_asks_the_web_nothing(watched):
+    assert watched.requests == []
+
+
+def test_the_embedded_ray_needs_its_token(watched):
+    assert watched.let_in == (True, False)
+
+
+@pytest.mark.full
+def test_the_whole_demo_learns_to_swap_products_that_it_never_saw(folder):
+    hoi("demo", "--out", folder)
+    scores = json.loads((folder / "scores.json").read_text())
+    assert scores["hole"] - scores["hole_from_condition"] >= 2
+    assert scores["product"] - scores["product_from_other_photo"] >= 2

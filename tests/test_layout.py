@@ -1,0 +1,119 @@
+"""Properties of holes, placement, views and paste-back, over random boxes."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from hoi_core.layout.paste import anchor_colour, paste_back
+from hoi_core.layout.plan import plan_swap
+from hoi_core.layout.product import Product
+from hoi_core.layout.view import View, chain_windows, plan_views
+from hoi_core.recipe import Views
+from hoi_core.tracking.boxes import fit_boxes
+from support import box_mask, recipe_of
+
+SHAPE = (150, 200)
+WHOLE = View.native(0, 0, 200, 150)
+OURS = recipe_of("small")
+PAPERS = recipe_of("small", "hole.kind=paper", "placement={turn: false, size: hole}")
+
+boxes = st.tuples(st.floats(5, 195), st.floats(5, 145), st.floats(6, 90), st.floats(6, 90), st.floats(-4, 4))
+products = st.builds(
+    lambda width, height: Product(Image.new("RGBA", (width, height), "red")), st.integers(12, 99), st.integers(12, 99)
+)
+recipes = st.sampled_from([OURS, PAPERS])
+
+
+def layout_of(masks, product, recipe, **placement):
+    track = fit_boxes(masks, fps=30)
+    return plan_swap(track.steady, track.cover, product, SHAPE, recipe, **placement)
+
+
+@given(st.lists(boxes, min_size=1, max_size=5), products, recipes, st.floats(0.3, 2), st.floats(-180, 180))
+def test_the_hole_has_weight_one_on_the_old_object_and_the_product(old, product, recipe, scale, rotate):
+    masks = [box_mask(box, SHAPE) for box in old]
+    layout = layout_of(masks, product, recipe, scale=scale, rotate=rotate)
+    for frame, mask in enumerate(masks):
+        weights = layout.holes.weights(frame, WHOLE)
+        assert (weights[mask] == 1).all()
+        assert (weights[layout.product.draw(layout.boxes[frame], WHOLE)[..., 3] > 0] == 1).all()
+
+
+@given(boxes, products, st.floats(-180, 180))
+def test_the_papers_ellipse_has_the_products_aspect_ratio(box, product, rotate):
+    ((ellipse,),) = layout_of([box_mask(box, SHAPE)], product, PAPERS, rotate=rotate).holes.ellipses
+    assert ellipse[2] / ellipse[3] == pytest.approx(product.aspect)
+
+
+@given(boxes, products, st.floats(0.3, 2))
+def test_the_product_keeps_its_shape_and_takes_the_old_area(box, product, scale):
+    track = fit_boxes([box_mask(box, SHAPE)], fps=30)
+    (placed,) = plan_swap(track.steady, track.cover, product, SHAPE, OURS, scale).boxes
+    assert placed[2] / placed[3] == pytest.approx(product.aspect)
+    assert placed[2] * placed[3] == pytest.approx(track.steady[0, 2] * track.steady[0, 3] * scale**2)
+
+
+@given(st.floats(20, 60), st.floats(20, 90), st.integers(40, 120), st.sampled_from([-1, 1]), st.floats(-0.5, 0.5))
+def test_a_full_turn_never_flips_the_product(width, height, frames, direction, start):
+    angles = start + direction * np.linspace(0, 2 * np.pi, frames)
+    masks = [box_mask((100, 75, width, height, angle), SHAPE) for angle in angles]
+    placed = layout_of(masks, Product(Image.new("RGBA", (20, 50), "red")), OURS).boxes
+    assert np.degrees(np.abs(placed[:, 4] - angles)).max() < 15  # a flip would be 90 or 180
+
+
+@given(boxes, products, recipes, st.integers(0, 99))
+def test_pixels_outside_the_hole_equal_the_source(box, product, recipe, seed):
+    holes, rng = layout_of([box_mask(box, SHAPE)], product, recipe).holes, np.random.default_rng(seed)
+    (view,) = plan_views(holes.bounds(), [range(1)], SHAPE, recipe.views)
+    source = rng.integers(0, 100, (*SHAPE, 3), np.uint8)
+    result = paste_back(source, np.full((*view.size[::-1], 3), 255, np.uint8), view, holes, 0)
+    weights = holes.weights(0, WHOLE)
+    assert np.array_equal(result[weights == 0], source[weights == 0])
+    assert (result[weights == 1] == 255).all()
+
+
+@given(st.lists(boxes, min_size=1, max_size=12), products, st.booleans())
+def test_views_hold_their_holes_at_one_scale_and_never_enlarge(old, product, crop):
+    holes = layout_of([box_mask(box, SHAPE) for box in old], product, OURS).holes
+    settings = Views(window=5, buckets=[(32, 32), (48, 96), (96, 64)], crop=crop)
+    windows = chain_windows(range(len(old)), 5)
+    views = plan_views(holes.bounds(), windows, SHAPE, settings)
+    for window, view in zip(windows, views, strict=True):
+        assert view.size in settings.buckets
+        assert view.pixel == pytest.approx(views[0].pixel, abs=1 / 32)
+        assert view.pixel.min() >= 1
+        for frame in window:
+            outside = holes.weights(frame, WHOLE)
+            outside[view.within(SHAPE).slices] = 0
+            assert not outside.any()
+
+
+@given(st.integers(0, 9), st.integers(1, 60), st.sampled_from([5, 9, 17]))
+def test_windows_cover_every_frame_and_share_one(start, count, length):
+    windows = chain_windows(range(start, start + count), length)
+    assert [start, *(frame for window in windows for frame in window[1:])] == list(range(start, start + count))
+    assert all(len(window) == length for window in windows[:-1])
+
+
+def test_the_union_is_far_smaller_when_a_wide_object_becomes_a_tall_one():
+    umbrella, can = [box_mask((100, 75, 80, 16, 0), SHAPE)], Product(Image.new("RGBA", (20, 50), "red"))
+    ours, papers = (layout_of(umbrella, can, recipe).holes.weights(0, WHOLE).mean() for recipe in (OURS, PAPERS))
+    assert ours < papers / 3
+
+
+def test_a_turned_product_has_its_top_where_its_box_does():
+    image = Image.new("RGBA", (20, 40), "blue")
+    image.paste("red", (0, 0, 20, 20))
+    drawn = Product(image).draw(np.array([100, 75, 20, 40, np.pi / 2]), WHOLE)  # clockwise, so the top points right
+    assert drawn[75, 112].tolist() == [1, 0, 0, 1]
+    assert drawn[75, 88].tolist() == [0, 0, 1, 1]
+
+
+def test_the_colour_anchor_removes_a_cast_but_not_the_product():
+    sources = np.full((2, 10, 10, 3), 100, np.uint8)
+    weights = np.zeros((2, 10, 10))
+    weights[:, :5] = 1
+    wanted = np.where(weights[..., None] > 0, 200, sources).astype(np.uint8)
+    assert np.array_equal(anchor_colour(wanted + np.uint8([9, 0, 4]), sources, weights), wanted)

@@ -1,0 +1,60 @@
+"""Training steps of the full-size DiTs, on tensors that hold no data."""
+
+import re
+
+import pytest
+
+from hoi_core.models.architecture import config_of
+from hoi_core.recipe import STAGES
+from hoi_core.reports.plan import COMFORTABLE_GIB, GIB
+from hoi_core.training.checkpoint import Checkpoint
+from hoi_core.training.cost import step_flops, trace_memory
+from hoi_jobs.cli import main
+from ranks import job_for, losses_of
+from support import QUICK, prepare_here, recipe_of
+
+# Counted from the configurations that the makers publish.
+PARAMETERS = {
+    "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers": 16_394_878_784,
+    "weizhou03/Wan2.1-Fun-1.3B-InP-Diffusers": 1_564_428_608,
+    "black-forest-labs/FLUX.1-dev": 11_901_408_320,
+    "black-forest-labs/FLUX.1-Fill-dev": 11_902_391_360,
+    "black-forest-labs/FLUX.1-schnell": 11_891_178_560,
+}
+CASES = [
+    pytest.param(name, stage, marks=() if (name, stage) == ("wan1.3b", "video") else pytest.mark.full)
+    for name in ("paper", "wan14b", "wan14b-apache", "wan1.3b")
+    for stage in STAGES
+]
+
+
+@pytest.mark.parametrize(("name", "stage"), CASES)
+def test_a_step_has_the_base_models_parameters_and_fits_an_h100(name, stage):
+    recipe = recipe_of(name)
+    trace = trace_memory(stage, recipe, config_of(stage, recipe))
+    print(f"{name} {stage}: {trace.peak_bytes / GIB:.1f} GiB")
+    assert trace.parameters == PARAMETERS[recipe.model_of(stage).base.model]
+    # Weights, gradients and Adam's two moments alone take 16 bytes a parameter.
+    assert 16 * trace.trainable / recipe.cluster.workers < trace.peak_bytes <= COMFORTABLE_GIB * GIB
+
+
+@pytest.mark.full
+def test_the_flop_count_includes_attention():
+    recipe = recipe_of("wan14b", "video.training.batch=1")
+    tokens, width, layers = 21 * 30 * 52, 5120, 40
+    per_token = 2 * width * (6 * width + 2 * 13824) + 4 * width * (tokens + 512 + 257)
+    flops = step_flops("video", recipe, config_of("video", recipe), (832, 480))
+    assert flops == pytest.approx(3 * layers * tokens * per_token, rel=0.02)
+
+
+def test_the_planned_sizes_are_those_of_a_real_run(clips, folder, capsys):
+    recipe = recipe_of("small", *QUICK, "views.buckets=[[96, 96]]")
+    dataset = prepare_here(clips, recipe, folder / "dataset")
+    job = job_for("video", recipe, dataset, folder / "run")
+    losses_of(job)
+    assert main(["plan", str(dataset.root), "--stage", "video"]) == 0
+    printed = capsys.readouterr().out
+    assert "assuming 30% of 989 TFLOP/s" in printed
+    for label, files in (("dataset", dataset.root / "shards"), ("checkpoint", Checkpoint.latest(job.folder).folder)):
+        planned = float(re.search(rf"{label}.*?([\d.]+) MiB", printed)[1]) * 2**20
+        assert 0.7 * planned < sum(file.stat().st_size for file in files.iterdir()) < 1.05 * planned

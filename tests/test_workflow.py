@@ -1,0 +1,191 @@
+"""Prepare, train, export, register and reenact through the command, on one embedded Ray and a real MLflow."""
+
+import json
+import threading
+from contextlib import suppress
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from hoi_core.bundle import Bundle
+from hoi_core.media.video import Video
+from hoi_core.recipe import STAGES
+from hoi_core.store import locate
+from hoi_core.studio.products import make_product
+from hoi_core.training.checkpoint import Checkpoint
+from hoi_core.training.dataset import Dataset
+from hoi_core.training.job import read_pin
+from hoi_jobs.cli import main
+from hoi_pipelines.experiments import connect
+from hoi_pipelines.runtime import ray_session
+from nodes import wait_for
+from support import QUICK, as_flags, for_both, on_tiny_hub, recipe_of
+
+SETTINGS = as_flags([*QUICK, "cluster.peak_tflops=0.1"])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_ray(private_home):
+    with ray_session():
+        yield
+
+
+def hoi(*arguments, status=0):
+    assert main(list(map(str, arguments))) == status
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return locate(tmp_path_factory.mktemp("workflow"))
+
+
+@pytest.fixture(scope="module")
+def dataset(root, clips):
+    hoi("prepare", clips, "--out", root / "dataset", *SETTINGS)
+    return root / "dataset"
+
+
+@pytest.fixture(scope="module")
+def run(root, dataset):
+    hoi("train", dataset, "--out", root / "run", "--register", "hands")
+    return root / "run"
+
+
+def reenacted(clips, model, folder, *flags):
+    make_product(99).save(str(folder / "product.png"))
+    clip, out = clips.parent / "00005", folder / "out.mp4"
+    hoi(
+        "reenact",
+        clip / "video.mp4",
+        folder / "product.png",
+        "--mask",
+        clip / "mask.mp4",
+        "--model",
+        model,
+        "--out",
+        out,
+        *flags,
+    )
+    frames = np.stack(list(Video(out).frames()))
+    assert frames.shape == (12, 144, 192, 3)
+    return frames
+
+
+def history(folder, name="loss"):
+    metrics = connect()[0].get_metric_history(read_pin(folder)["run_id"], name)
+    return sorted((metric.step, metric.value) for metric in metrics)
+
+
+def test_a_bad_clip_costs_only_itself_and_a_rerun_encodes_nothing(clips, dataset, folder, capsys):
+    before = Dataset(dataset)
+    table = clips.with_name("more.csv")
+    table.write_text(clips.read_text() + "\ngone,gone.mp4,00000/mask.mp4,\nunmarked,00000/video.mp4,,")
+    dataset.copy(folder / "dataset")
+    hoi("prepare", table, "--out", folder / "dataset", *SETTINGS, status=3)
+    assert "from 6 of 8 clips, 0 of them newly encoded" in capsys.readouterr().err
+    after = Dataset(folder / "dataset").manifest
+    assert after.clips == before.manifest.clips
+    assert [rejection.id for rejection in after.rejected] == ["gone", "unmarked"]
+    assert "gone.mp4 does not exist" in after.rejected[0].reason
+    assert Dataset(folder / "dataset", before.version).manifest == before.manifest
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_mlflow_has_each_stages_run(run, dataset, stage):
+    client, _ = connect()
+    logged = client.get_run(read_pin(run / stage)["run_id"])
+    assert logged.info.status == "FINISHED"
+    assert logged.data.params[f"{stage}.training.steps"] == "6"
+    assert logged.data.tags["dataset_fingerprint"] == Dataset(dataset).version
+    assert logged.data.tags["code_version"].startswith("0.")
+    for name in ("loss", "gradient_norm", "tokens_per_second", "mfu", "data_wait_share", "validation_loss"):
+        assert logged.data.metrics[name] > 0
+    assert [file.path for file in client.list_artifacts(logged.info.run_id, "samples")] == ["samples/step-00000006.mp4"]
+
+
+def test_the_registered_model_is_the_bundle(run, clips, folder):
+    by_path, by_name = (reenacted(clips, model, folder) for model in (run / "bundle", "models:/hands@candidate"))
+    assert np.array_equal(by_path, by_name)
+    assert not np.array_equal(by_path, reenacted(clips, "models:/hands/1", folder, "--seed", 1))
+
+
+def test_a_finished_run_is_neither_trained_nor_registered_again(run, dataset):
+    before = history(run / "video")
+    hoi("train", dataset, "--out", run, "--register", "hands")
+    assert history(run / "video") == before
+    assert len(connect()[0].search_model_versions("name='hands'")) == 1
+
+
+@pytest.mark.parametrize(
+    ("out", "setting", "cause"),
+    [
+        ("run", "video.training.learning_rate=0.1", "video.training.learning_rate is 0.1, not 0.002"),
+        ("new", "hole.kind=paper", "was encoded for another recipe; in this one, hole.kind is paper, not union"),
+        ("new", "cluster.gpu=true", "asks Ray for 1 worker with 1 CPU and 1 GPU each, but it has room for 0"),
+        ("new", "cluster={workers: 3, ulysses: 3}", "ulysses 3 does not divide"),
+    ],
+)
+def test_train_refuses_at_once(run, dataset, root, capsys, out, setting, cause):
+    if "gpu" in setting and torch.cuda.is_available():
+        pytest.skip("this machine has a GPU")
+    hoi("train", dataset, "--out", root / out, "--set", setting, status=2)
+    assert cause in capsys.readouterr().err
+    assert not (root / "new").exists()
+
+
+def test_one_stage_starts_from_a_bundle_and_joins_another_runs(run, dataset, clips, folder):
+    flags = ["--stage", "video", "--init", run / "bundle", "--set", "video.training.steps=1"]
+    hoi("train", dataset, "--out", folder / "tuned", *flags)
+    assert history(folder / "tuned" / "video")[0][1] < history(run / "video")[0][1]  # the same batch and noise
+
+    early = run / "keyframe" / "checkpoints" / "step-00000003"
+    hoi("export", "--keyframe", early, "--video", folder / "tuned", "--out", folder / "bundle")
+    assert [origin["step"] for origin in Bundle.open(folder / "bundle").stages.values()] == [3, 1]
+    reenacted(clips, folder / "bundle", folder)
+    hoi("export", "--keyframe", run, "--video", run, "--out", folder / "bundle", status=2)
+
+
+def test_a_run_that_diverges_fails_and_leaves_no_model(dataset, folder, capsys):
+    flags = as_flags([*for_both("training.learning_rate=1e30"), "upkeep.max_skipped_steps=2"])
+    hoi("train", dataset, "--out", folder, "--register", "diverged", *flags, status=1)
+    assert "gradients were not finite for 2 steps" in capsys.readouterr().err
+    assert connect()[0].get_run(read_pin(folder / "video")["run_id"]).info.status == "FAILED"
+    assert not (folder / "bundle").exists()
+    assert not connect()[0].search_model_versions("name='diverged'")
+
+
+@pytest.mark.full
+def test_a_killed_worker_is_replaced_in_the_same_mlflow_run(dataset, folder):
+    killed = []
+
+    def kill_the_worker():
+        wait_for(lambda: any(folder.glob("broken/video/checkpoints/*/checkpoint.json")))
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                if "TrainWork" in process.name():
+                    process.kill()
+                    killed.append(Checkpoint.latest(folder / "broken" / "video").progress.step)
+
+    flags = ["--stage", "video", "--set", "video.training.steps=150"]
+    hoi("train", dataset, "--out", folder / "steady", *flags)
+    threading.Thread(target=kill_the_worker, daemon=True).start()
+    hoi("train", dataset, "--out", folder / "broken", *flags)
+    assert 0 < max(killed) < 150
+    assert history(folder / "broken" / "video") == history(folder / "steady" / "video")
+
+
+@pytest.mark.parametrize(
+    "name", ["wan1.3b", *(pytest.param(name, marks=pytest.mark.full) for name in ("wan14b", "wan14b-apache", "paper"))]
+)
+def test_a_full_size_recipe_runs_on_tiny_checkpoints(name, hub, clips, folder, capsys):
+    hoi("prepare", clips, "--out", folder / "dataset", "--recipe", name, *as_flags(on_tiny_hub(name, hub)))
+    hoi("train", folder / "dataset", "--out", folder / "run")
+    printed, bundle = capsys.readouterr().err, folder / "run" / "bundle"
+    for stage in STAGES:
+        licence = recipe_of(name).model_of(stage).base.licence
+        assert printed.index(licence) < printed.index("step 1 of")
+        assert json.loads((bundle / "bundle.json").read_text())["stages"][stage]["licence"] == licence
+    assert not any(bundle.glob("*/text_encoder*"))
+    reenacted(clips, bundle, folder)
