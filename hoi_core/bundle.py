@@ -115,16 +115,13 @@ def _provenance(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Any]:
 def _export_stage(checkpoint: Checkpoint, recipe: Recipe, folder: UPath) -> None:
     progress, stage = checkpoint.progress, checkpoint.progress.stage
     model = recipe.model_of(stage)
-    init = locate(progress.init) if progress.init and (model.training.lora or model.base) else None
-    with origin_of(stage, recipe, init, with_dit=bool(model.training.lora)) as origin:
-        frozen = TensorFiles.of_model(locate(origin / "transformer")) if origin and model.training.lora else None
-        files = write_tensor_files(
-            folder / "transformer", "diffusion_pytorch_model", _weights(checkpoint, recipe, frozen)
-        )
-        if origin and model.base:
-            for part, pattern in product(ENCODER_PARTS[stage], SAFE_FILES):
-                for file in (origin / part).glob(pattern):
-                    copy_file(locate(file), folder / part / file.name)
+    origin = origin_of(stage, recipe, locate(progress.init) if progress.init else None, bool(model.training.lora))
+    frozen = TensorFiles.of_model(origin / "transformer") if origin and model.training.lora else None
+    files = write_tensor_files(folder / "transformer", "diffusion_pytorch_model", _weights(checkpoint, recipe, frozen))
+    if origin and model.base:
+        for part, pattern in product(ENCODER_PARTS[stage], SAFE_FILES):
+            for file in (origin / part).glob(pattern):
+                copy_file(file, folder / part / file.name)
     write_json(
         folder / "transformer" / "diffusion_pytorch_model.safetensors.index.json", {"metadata": {}, "weight_map": files}
     )

@@ -2,10 +2,10 @@
 
 import inspect
 import json
-from pathlib import Path
 from typing import Any
 
 import torch
+from upath import UPath
 
 from hoi_core.errors import InputError
 from hoi_core.models.codecs import GROUP, stride_of
@@ -13,6 +13,7 @@ from hoi_core.models.conditioning import Tensors, panel_width
 from hoi_core.models.pretrained import fetch
 from hoi_core.models.tensor_files import TensorFiles
 from hoi_core.recipe import Recipe, Stage
+from hoi_core.store import locate
 
 Config = dict[str, Any]
 WAN_TEXT_TOKENS = 512  # Wan's cross-attention takes whatever precedes the last 512 tokens for the image
@@ -36,11 +37,11 @@ def transformer_class(stage: Stage) -> Any:
     return FluxTransformer2DModel if stage == "keyframe" else WanTransformer3DModel
 
 
-def config_of(stage: Stage, recipe: Recipe, folder: Path | None = None) -> Config:
+def config_of(stage: Stage, recipe: Recipe, folder: UPath | None = None) -> Config:
     """Every argument of the stage's DiT: from `folder`'s `transformer/` if given, else as the recipe says."""
     model = recipe.model_of(stage)
     if folder is None and model.base and model.base.model not in PUBLISHED:
-        folder = fetch(model.base, "transformer", files=("config.json",))
+        folder = locate(fetch(model.base, "transformer", files=("config.json",)))
     if folder:
         stored = json.loads((folder / "transformer" / "config.json").read_bytes())
         given = {name: value for name, value in stored.items() if not name.startswith("_")}

@@ -1,17 +1,18 @@
 """Codecs turn pixels (B, 3, 1+4k, H, W) in [-1, 1] into latents (B, C, 1+k, H/stride, W/stride) and back."""
 
 import itertools
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from einops import rearrange
 from scipy.fft import dct
 from torch import Tensor
+from upath import UPath
 
 from hoi_core.errors import InputError
 from hoi_core.models.pretrained import load_strictly
 from hoi_core.recipe import Model, Stage
+from hoi_core.store import local_folder
 
 GROUP = 4  # frames to a latent, after frame 0, which has its own
 
@@ -106,14 +107,15 @@ def stride_of(model: Model) -> int:
     return CosineCodec.stride if model.codec.kind == "cosine" else WanCodec.stride
 
 
-def load_codec(stage: Stage, model: Model, folder: Path | None, device: torch.device) -> Codec:
+def load_codec(stage: Stage, model: Model, folder: UPath | None, device: torch.device) -> Codec:
     """`folder` holds `vae/`, as a base checkpoint and a bundle's stage do."""
     if model.codec.kind == "cosine":
         return CosineCodec(model.codec.channels, moving=stage == "video")
     from diffusers import AutoencoderKL, AutoencoderKLWan
 
     assert folder is not None
-    vae = load_strictly(AutoencoderKLWan if stage == "video" else AutoencoderKL, folder / "vae").to(device)
+    with local_folder(folder / "vae") as local:
+        vae = load_strictly(AutoencoderKLWan if stage == "video" else AutoencoderKL, local).to(device)
     channels = vae.config.z_dim if stage == "video" else vae.config.latent_channels
     if channels != model.codec.channels:
         raise InputError(f"{stage}.codec.channels is {model.codec.channels}, but {folder / 'vae'} has {channels}")

@@ -15,7 +15,8 @@ from hoi_core.layout.product import Product
 from hoi_core.layout.view import View
 from hoi_core.models.codecs import Codec, group_frames, load_codec
 from hoi_core.models.image_encoder import ImageEncoder
-from hoi_core.recipe import STAGES, Recipe, Stage
+from hoi_core.recipe import Recipe, Stage
+from hoi_core.store import locate
 
 # condition (B, C, T, h, w); hole (B, M, T, h, w), 1 = generate; for Wan's image branch, image (B, 257, 1280).
 # Training adds latents (B, C, T, h, w), the answer. A key frame has T = 1.
@@ -57,7 +58,8 @@ class Conditioner:
         """Each stage's folder holds its `vae/` and `image_encoder/`, if it has any."""
         self.recipe, self.device = recipe, device
         self.codecs: dict[Stage, Codec] = {
-            stage: load_codec(stage, recipe.model_of(stage), folders[stage], device) for stage in STAGES
+            stage: load_codec(stage, recipe.model_of(stage), locate(folder) if folder else None, device)
+            for stage, folder in folders.items()
         }
         self.image_encoder = ImageEncoder(folders["video"], device) if folders["video"] else None
 

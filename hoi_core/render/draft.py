@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import cv2
 import numpy as np
+from scipy.ndimage import binary_fill_holes
 
 from hoi_core.arrays import Array, Frame, Mask
 from hoi_core.layout.hole import margin
@@ -38,6 +39,7 @@ class DraftRenderer:
 
 def _swap(source: Frame, old: Mask, hand: Mask, product: Array, slack: float) -> Frame:
     """`slack` is how many pixels of the old object may lie outside its mask."""
+    old = old | binary_fill_holes(old) & ~hand  # SAM leaves out bright reflections
     hand = hand & ~grow(old, 1)  # the hand's rim is tinted by the old object
     gone = grow(old, slack)
     # Skin is kept out of the fill, or it would smear across the background.

@@ -86,6 +86,9 @@ def _candidates(
         is_apart = (hand & mask).sum() < 0.1 * min(hand.sum(), mask.sum())
         # A hand comes in from one side. A wall lies all round, and a handle's hole stays inside.
         comes_from_one_side = 0.03 < (hand & ring).sum() / max(ring.sum(), 1) < 0.45
+        # An arm leaves the crop at one narrow place. A desk lies along whole edges.
+        seen = hand[rect[1] : rect[3], rect[0] : rect[2]]
+        is_narrow = np.concatenate([seen[2], seen[-3], seen[:, 2], seen[:, -3]]).mean() < 0.25
         hidden = (hand & well_inside & gaps).sum() / hull.sum()
-        if is_apart and comes_from_one_side and hidden > least_hidden:
+        if is_apart and comes_from_one_side and is_narrow and hidden > least_hidden:
             yield float(rating**2 * np.sqrt(hidden * min(hand.sum() / hull.sum(), 0.6))), hand & ~mask

@@ -37,7 +37,7 @@ def largest_bucket(stage: Stage, recipe: Recipe, config: Config) -> tuple[int, i
 
 def step_flops(stage: Stage, recipe: Recipe, config: Config, bucket: tuple[int, int]) -> float:
     """Forward and backward over a global batch. Recomputed activations are overhead, so they do not count."""
-    transformer = build_trainable(stage, recipe, config).to("meta", torch.float32)
+    transformer = build_trainable(stage, recipe, config).to("meta").float()
     transformer.disable_gradient_checkpointing()
     denoiser = make_denoiser(stage, recipe, transformer, blank_prompts(stage, recipe, config), torch.float32)
     # On the meta device attention is counted; on fake CPU tensors it would be left out.
@@ -71,7 +71,8 @@ def trace_memory(stage: Stage, recipe: Recipe, config: Config) -> Trace:
                 for _ in range(2):  # the second pass meets the first one's gradients
                     engine.backward(flow_loss(denoiser, batch, range(training.micro_batch)).sum())
                     tracker.reset_mod_stats()
-                engine.optimizer.step()
+            # Fused Adam works in place. The tracker would count the whole-size stand-ins that DTensor plans it with.
+            engine.optimizer.step()
             peak = max(device["Total"] for device in tracker.get_tracker_snapshot("peak").values())
     finally:
         dist.destroy_process_group()

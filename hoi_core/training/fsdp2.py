@@ -1,6 +1,7 @@
 """FSDP2, applied to a DiT from outside: sharded within groups, replicated across them, with optional Ulysses."""
 
 import math
+import warnings
 from contextlib import nullcontext
 from typing import Any
 from unittest.mock import patch
@@ -8,12 +9,16 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from hoi_core.models.tensor_files import Stretch
 from hoi_core.recipe import Cluster, Training
 from hoi_core.training.engine import MOMENTS, blocks_of, compute_dtype, make_optimizer, start_moments
+
+# It warns against changing a module's output in place, which neither DiT nor the loss does.
+warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
 
 
 class Fsdp2Engine:
@@ -22,14 +27,15 @@ class Fsdp2Engine:
         self._shards = cluster.shard_size or dist.get_world_size()
         copies = dist.get_world_size() // self._shards
         self.holds_first_copy = dist.get_rank() < self._shards
-        if cluster.ulysses > 1:
-            _split_sequences(transformer, cluster.ulysses, device)
-
-        mesh = init_device_mesh(device.type, (copies, self._shards), mesh_dim_names=("copy", "shard"))
+        with unset_fake_temporarily():  # a mesh needs real rank numbers, even while memory is being traced
+            if cluster.ulysses > 1:
+                _split_sequences(transformer, cluster.ulysses, device)
+            grid = init_device_mesh(device.type, (copies, self._shards), mesh_dim_names=("copy", "shard"))
+            mesh = grid if copies > 1 else grid["shard"]
         # Casting the inputs would round timesteps and rotary tables to bf16; the denoiser casts the rest.
         policy = MixedPrecisionPolicy(compute_dtype(cluster), reduce_dtype=torch.float32, cast_forward_inputs=False)
         for module in (*blocks_of(transformer), transformer):
-            fully_shard(module, mesh=mesh if copies > 1 else mesh["shard"], mp_policy=policy)
+            fully_shard(module, mesh=mesh, mp_policy=policy)
         buffers = dict(transformer.named_buffers())
         transformer.to_empty(device=device)
         for name, buffer in transformer.named_buffers():

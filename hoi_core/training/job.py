@@ -1,9 +1,6 @@
 """One stage's training job: what it is pinned to, and the checks that it must pass before a GPU is booked."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save
@@ -15,7 +12,7 @@ from hoi_core.models.pretrained import ENCODER_PARTS, fetch
 from hoi_core.models.prompts import TEXT_PARTS, embed_prompts
 from hoi_core.models.tensor_files import TensorFiles
 from hoi_core.recipe import Recipe, Stage, differences
-from hoi_core.store import local_folder, locate, read_json, staged, write_json
+from hoi_core.store import locate, read_json, staged, write_json
 from hoi_core.training.checkpoint import PROMPTS
 
 VERSION = 1
@@ -32,15 +29,12 @@ class Job:
     run_id: str
 
 
-@contextmanager
-def origin_of(stage: Stage, recipe: Recipe, init: UPath | None, with_dit: bool = True) -> Iterator[Path | None]:
+def origin_of(stage: Stage, recipe: Recipe, init: UPath | None, with_dit: bool = True) -> UPath | None:
     """The folder with the starting `transformer/` and the encoders: a bundle's stage, the base model, or none."""
-    base = recipe.model_of(stage).base
     if init:
-        with local_folder(init / stage) as folder:
-            yield folder
-    else:
-        yield fetch(base, *ENCODER_PARTS[stage], *["transformer"] * with_dit) if base else None
+        return init / stage
+    base = recipe.model_of(stage).base
+    return locate(fetch(base, *ENCODER_PARTS[stage], *["transformer"] * with_dit)) if base else None
 
 
 def read_pin(folder: UPath) -> dict[str, Any] | None:
@@ -79,10 +73,10 @@ def check_ulysses(stage: Stage, recipe: Recipe, config: Config, buckets: set[tup
 def prepare_origin(stage: Stage, recipe: Recipe, init: UPath | None, folder: UPath) -> None:
     """Checks the starting weights, and leaves the embedded prompts in `folder`."""
     base = recipe.model_of(stage).base
-    with origin_of(stage, recipe, init) as origin:
-        config = config_of(stage, recipe, origin)
-        if origin:
-            check_weights(stage, config, TensorFiles.of_model(locate(origin / "transformer")), str(init or origin))
+    origin = origin_of(stage, recipe, init)
+    config = config_of(stage, recipe, origin)
+    if origin:
+        check_weights(stage, config, TensorFiles.of_model(origin / "transformer"), str(origin))
     if init:
         prompts = (init / stage / PROMPTS).read_bytes()
     elif base:

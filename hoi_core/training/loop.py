@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -51,26 +50,25 @@ def learning_rate(settings: Training, step: int) -> float:
 
 def train(job: Job, device: torch.device, report: Callable[[Report], None]) -> None:
     """Trains to the last step, from the latest checkpoint if there is one. Only rank 0 reports."""
-    with origin_of(job.stage, job.recipe, job.init) as origin:
-        _Trainer(job, device, origin).run(report if dist.get_rank() == 0 else lambda _: None)
+    _Trainer(job, device).run(report if dist.get_rank() == 0 else lambda _: None)
 
 
 class _Trainer:
-    def __init__(self, job: Job, device: torch.device, origin: Path | None) -> None:
-        self.job, self.device, self.origin = job, device, origin
+    def __init__(self, job: Job, device: torch.device) -> None:
+        self.job, self.device, self.origin = job, device, origin_of(job.stage, job.recipe, job.init)
         stage, recipe, cluster = job.stage, job.recipe, job.recipe.cluster
         self.settings = recipe.model_of(stage).training
         self.dataset = Dataset(job.dataset, job.dataset_version)
         self.order = Order(self.dataset.samples("train"), self.settings.batch, seed_from(recipe.seed, stage))
         self.replica, self.replicas = dist.get_rank() // cluster.ulysses, dist.get_world_size() // cluster.ulysses
 
-        self.config = config_of(stage, recipe, origin)
+        self.config = config_of(stage, recipe, self.origin)
         transformer = build_trainable(stage, recipe, self.config)
         engine_class = Zero3Engine if cluster.sharding == "zero3" else Fsdp2Engine
         self.engine: Engine = engine_class(transformer, self.settings, cluster, device)
         self.state = State(self.engine, stage, recipe)
         checkpoint = Checkpoint.latest(job.folder)
-        self.state.load(self.config, origin, checkpoint)
+        self.state.load(self.config, self.origin, checkpoint)
         self.step, self.updates = (checkpoint.progress.step, checkpoint.progress.updates) if checkpoint else (0, 0)
 
         prompts = {name: both.to(device) for name, both in load((job.folder / PROMPTS).read_bytes()).items()}

@@ -1,13 +1,12 @@
 """A rank's share of everything that training changes: where it starts from, and what a checkpoint holds."""
 
-from pathlib import Path
-
 import torch
+from upath import UPath
 
 from hoi_core.models.architecture import Config, transformer_class
 from hoi_core.models.tensor_files import Stretch, TensorFiles
 from hoi_core.recipe import Recipe, Stage
-from hoi_core.store import locate, seed_from
+from hoi_core.store import seed_from
 from hoi_core.training.checkpoint import Checkpoint
 from hoi_core.training.engine import Engine
 from hoi_core.training.lora import base_name, initial_adapter
@@ -33,7 +32,7 @@ class State:
             f"{kind}/{name}": part for kind, parts in groups for name, part in parts.items()
         } | self._engine.moments()
 
-    def load(self, config: Config, origin: Path | None, checkpoint: Checkpoint | None) -> None:
+    def load(self, config: Config, origin: UPath | None, checkpoint: Checkpoint | None) -> None:
         """From `checkpoint`, else from `origin` (a base model or a bundle's stage), else from the seed."""
         untouched = {
             name: part for name, part in self._engine.weights().items() if not (checkpoint and name in self._trained)
@@ -55,8 +54,8 @@ class State:
             for name, part in self._average.items():
                 part.values.lerp_(self._trained[name].values, 1 - decay)
 
-    def _load_initial(self, parts: dict[str, Stretch], config: Config, origin: Path | None) -> None:
-        files = TensorFiles.of_model(locate(origin / "transformer")) if origin else None
+    def _load_initial(self, parts: dict[str, Stretch], config: Config, origin: UPath | None) -> None:
+        files = TensorFiles.of_model(origin / "transformer") if origin else None
         fresh = {} if files else self._fresh_weights(config)
         for name, part in parts.items():
             stored_as, count = base_name(name), len(part.values)
