@@ -1,4 +1,4 @@
-"""Real Ray nodes on loopback, started as an operator would, and ended by process id."""
+"""Real Ray nodes on loopback, ended by process id."""
 
 import os
 import socket
@@ -10,6 +10,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+
+# `ray start --address` refuses to join a cluster that is bound to loopback.
+WORKER_NODE = """
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+ports = dict(min_worker_port=0, max_worker_port=0, dashboard_agent_listen_port=0)
+node = Node(RayParams(gcs_address=sys.argv[1], num_cpus=1, object_store_memory=10**8, **ports), head=False)
+print("Ray runtime started")
+signal.pause()
+"""
 
 
 def free_port():
@@ -47,15 +58,20 @@ class Nodes:
         self.scratch, self.port, self.started = scratch, free_port(), []
         self.environment = os.environ | {"HOME": scratch, "RAY_ADDRESS": f"127.0.0.1:{self.port}"}
 
-    def start(self, *options, **environment):
-        head = ["--head", f"--port={self.port}", "--include-dashboard=false", f"--temp-dir={self.scratch}"]
-        role = [f"--address=127.0.0.1:{self.port}"] if self.started else head
+    def start_head(self, *options, **environment):
+        command = [Path(sys.executable).with_name("ray"), "start", "--block", "--head", f"--port={self.port}"]
+        settings = ["--num-cpus=1", "--include-dashboard=false", f"--temp-dir={self.scratch}"]
         ports = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
-        command = [Path(sys.executable).with_name("ray"), "start", "--block", *role, *ports, *options]
+        return self._start([*command, *settings, *ports, "--object-store-memory=100000000", *options], environment)
+
+    def start_worker(self):
+        return self._start([sys.executable, "-c", WORKER_NODE, f"127.0.0.1:{self.port}"], {})
+
+    def _start(self, command, environment):
         log = Path(self.scratch, f"node-{len(self.started)}.log")
         with log.open("w") as output:
             environment = self.environment | {"PYTHONUNBUFFERED": "1", "RAY_ADDRESS": ""} | environment
-            node = subprocess.Popen([*command, "--object-store-memory=100000000"], env=environment, stdout=output)
+            node = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
         self.started.append(node)
         wait_for(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None)
         assert node.poll() is None, log.read_text()

@@ -20,6 +20,12 @@ def test_a_ragged_disc_does_not_spin():
     assert np.degrees(np.abs(fit_boxes(discs, fps=30).steady[:, 4])).max() < 3
 
 
+def test_a_handle_does_not_tilt_the_box():
+    handle = box_mask((128, 55, 36, 36, 0.6), SHAPE) & ~box_mask((128, 55, 26, 26, 0.6), SHAPE)
+    mug = box_mask((90, 75, 56, 64, 0), SHAPE) | handle
+    assert abs(np.degrees(fit_boxes([mug] * 20, fps=30).steady[0, 4])) < 3
+
+
 def test_a_passing_hand_neither_shrinks_nor_moves_the_box():
     masks = [box_mask(CAN, SHAPE) for _ in range(60)]
     for mask in masks[25:35]:

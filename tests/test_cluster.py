@@ -1,6 +1,7 @@
 """`hoi train` on a cluster that it did not start."""
 
 import json
+import os
 import subprocess
 
 import pytest
@@ -10,11 +11,12 @@ from hoi_core.store import locate
 from hoi_core.training.checkpoint import Checkpoint
 from hoi_core.training.job import read_pin
 from hoi_pipelines.experiments import connect
-from nodes import in_background, kill_family, local_cluster, wait_for
+from nodes import free_port, in_background, kill_family, local_cluster, wait_for
 from ranks import job_for, losses_of, saved
 from support import QUICK, command_line, prepare_here, recipe_of
 
 STEPS = 150
+PRETEND_PROVIDER = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
 RECIPE = recipe_of("small", *QUICK, "cluster.workers=2", f"video.training.steps={STEPS}")
 
 
@@ -31,19 +33,19 @@ def train(dataset, folder):
 def test_a_fixed_cluster_refuses_too_many_workers_and_survives_a_lost_node(dataset, train, folder):
     stage, log = folder / "run" / "video", folder / "log"
     with local_cluster() as nodes:
-        nodes.start("--num-cpus=1")
+        nodes.start_head()
         refused = subprocess.run(train, env=nodes.environment, capture_output=True, text=True, timeout=300)
         assert refused.returncode == 2
         assert refused.stderr.endswith("asks Ray for 2 workers with 1 CPU each, but it has room for 1\n")
         assert not stage.exists()
 
-        doomed = nodes.start("--num-cpus=1")
+        doomed = nodes.start_worker()
         with in_background(train, log, nodes.environment) as job:
             wait_for(lambda: any(stage.glob("checkpoints/*/checkpoint.json")) or job.poll() is not None)
             kill_family(doomed)
             wait_for(lambda: "a node was lost" in log.read_text() or job.poll() is not None)
             assert 0 < Checkpoint.latest(stage).progress.step < STEPS, log.read_text()
-            nodes.start("--num-cpus=1")
+            nodes.start_worker()
             assert job.wait(600) == 0, log.read_text()
 
     undisturbed = job_for("video", RECIPE, dataset, folder / "undisturbed")
@@ -53,14 +55,20 @@ def test_a_fixed_cluster_refuses_too_many_workers_and_survives_a_lost_node(datas
     assert torch.allclose(saved(stage), saved(undisturbed.folder), atol=1e-5)
 
 
+def test_an_address_where_nothing_listens_is_refused_at_once(train):
+    environment = os.environ | {"RAY_ADDRESS": f"127.0.0.1:{free_port()}"}
+    refused = subprocess.run(train, env=environment, capture_output=True, text=True, timeout=120)
+    assert (refused.returncode, len(refused.stderr.splitlines())) == (2, 1)
+    assert "no Ray cluster answers" in refused.stderr
+
+
 @pytest.mark.parametrize("version", ["1", pytest.param("2", marks=pytest.mark.full)])
 def test_an_autoscaling_cluster_is_waited_for(train, folder, version):
     """Ray's own autoscaler runs, with its pretend provider and a worker type that can never hold the job."""
-    head_id = "f" * 46 + "0" * 10
     config = {
         "cluster_name": "test",
         "max_workers": 1,
-        "provider": {"type": "fake_multinode", "head_node_id": head_id, "use_node_id_as_ip": True}
+        "provider": {"type": "external", "module": PRETEND_PROVIDER, "use_node_id_as_ip": True}
         | dict.fromkeys(("disable_node_updaters", "disable_launch_config_check"), True),
         "available_node_types": {
             "ray.head.default": {"resources": {"CPU": 1}, "node_config": {}, "max_workers": 0},
@@ -69,11 +77,15 @@ def test_an_autoscaling_cluster_is_waited_for(train, folder, version):
         "head_node_type": "ray.head.default",
         "auth": {},
         "file_mounts": {},
+        "idle_timeout_minutes": 5,
+        **{f"{when}_commands": [] for when in ("initialization", "setup", "head_setup", "worker_setup")},
+        **{f"{node}_start_ray_commands": [] for node in ("head", "worker")},
+        "cluster_synced_files": [],
     }
     (folder / "autoscaling.yaml").write_text(json.dumps(config))
     environment = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": str(int(version == "2"))}
     with local_cluster() as nodes:
-        nodes.start("--num-cpus=1", f"--autoscaling-config={folder / 'autoscaling.yaml'}", **environment)
+        nodes.start_head(f"--autoscaling-config={folder / 'autoscaling.yaml'}", **environment)
         with in_background(train, folder / "log", nodes.environment) as job:
             wait_for(lambda: (folder / "run" / "video" / "run.json").exists() or job.poll() is not None)
             assert "waiting for the autoscaler: the job needs 2 workers" in (folder / "log").read_text()

@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -68,7 +69,7 @@ def test_it_names_a_draft_first_and_its_page_last(watched):
     lines = watched.log.read_text().splitlines()
     assert lines[0].endswith(str(watched.out / "swap-0" / "draft.mp4"))
     assert lines[-1] == str(watched.out / "index.html")
-    assert not [line for line in lines if "warn" in line.lower() or "error" in line.lower()]
+    assert not [line for line in lines if re.search(r"warn|error|\.cc:", line, re.I)]
     assert 'src="swap-2/side-by-side.mp4"' in (watched.out / "index.html").read_text()
     assert times_of(watched.out / "swap-2" / "side-by-side.mp4") == times_of(watched.out / "swap-2" / "video.mp4")
 

@@ -14,9 +14,11 @@ from scipy.sparse.linalg import spsolve
 
 from hoi_core.arrays import Array, Boxes, Mask
 from hoi_core.layout.geometry import turn
+from hoi_core.media.fill import grow
 
 QUARTER = 90  # candidate angles, a degree apart
 OCCLUSION_SECONDS = 1.5  # a dip in area that is shorter than this is occlusion, not distance
+THIN = 0.3  # of the thickest part
 TURN_COST = 0.004  # for a degree, against one frame of worst fit at 30 frames a second
 
 
@@ -34,6 +36,7 @@ class BoxTrack:
 @dataclass(frozen=True)
 class _Outline:
     hull: Array  # (P, 2) pixel corners
+    body: Array  # (Q, 2) the same without handles and straps, which say nothing of which way is up
     area: float
     on_edge: Array  # (P,) bool: cut off by the frame
 
@@ -52,14 +55,23 @@ def fit_boxes(masks: Iterable[Mask], fps: float) -> BoxTrack:
 
 
 def _outline(mask: Mask) -> _Outline | None:
-    contours, _ = cv2.findContours(mask.astype(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
-    if not contours:
+    x, y, width, height = cv2.boundingRect(mask.astype(np.uint8))
+    if not width:
         return None
+    crop = np.pad(mask[y : y + height, x : x + width], 1)
+    depth = cv2.distanceTransform(crop.astype(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_5)
+    thin = THIN * depth.max()
+    hull, body = _hull(crop) + np.array([x - 1, y - 1]), _hull(grow(depth > thin, 1.5 * thin) & crop)
+    on_edge = ((hull <= 1) | (hull >= np.array(mask.shape[::-1]) - 1)).any(axis=1)
+    return _Outline(hull, body, float(np.count_nonzero(crop)), on_edge)
+
+
+def _hull(mask: Mask) -> Array:
+    contours, _ = cv2.findContours(mask.astype(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
     pixels = cv2.convexHull(np.concatenate(contours))
     corners = (pixels + np.array([(0, 0), (1, 0), (0, 1), (1, 1)], np.int32)).reshape(-1, 2)
-    hull = cv2.convexHull(corners)[:, 0].astype(float)
-    on_edge = ((hull <= 1) | (hull >= np.array(mask.shape[::-1]) - 1)).any(axis=1)
-    return _Outline(hull, float(np.count_nonzero(mask)), on_edge)
+    hull: Array = cv2.convexHull(corners)[:, 0].astype(float)
+    return hull
 
 
 def _fit(outlines: list[_Outline], frames: Array, fps: float) -> tuple[Boxes, Boxes, Array]:
@@ -100,7 +112,7 @@ def _angles(outlines: list[_Outline], trust: Array) -> Array:
     came_from = np.empty((len(outlines), QUARTER), np.uint8)
     angularity = np.empty(len(outlines))
     for index, outline in enumerate(outlines):
-        box_areas = np.ptp(turn(outline.hull[:, None], -np.radians(degrees)), axis=0).prod(axis=1)  # (90,)
+        box_areas = np.ptp(turn(outline.body[:, None], -np.radians(degrees)), axis=0).prod(axis=1)  # (90,)
         misfit = box_areas / box_areas.min() - 1
         # Every box fits a round outline about equally, so such a frame has no say.
         angularity[index] = misfit.max()

@@ -16,6 +16,7 @@ from hoi_core.tracking.sam import CONTEXT, INSIDE, OUTSIDE, Prompt, Rect, Sam, f
 
 FRAMES_TRIED = 5
 LEAST_HIDDEN = (0, 0.03)  # share of the object, for the first hand and for a second, which must be worth its time
+PAIR_CHROMA = 10  # the most that two hands differ, in Lab's a and b
 LEAST_BITE = 0.025  # radius of the gap, over the object's side
 
 
@@ -56,9 +57,18 @@ def _find_hand(
         for index, frame in enumerate(video.frames())
         if index in tried
         for score, hand in _candidates(sam, frame, masks[index], gaps(index), rects[index], sides[index], least_hidden)
+        if _could_be_a_pair(frame, hand, hands[index])
     )
     best = max(candidates, key=lambda candidate: candidate[0], default=None)
     return best and best[1:]
+
+
+def _could_be_a_pair(frame: Frame, hand: Mask, first_hand: Mask) -> bool:
+    """Whatever their skin or gloves, a person's hands are alike; what shows through a mug's handle is not."""
+    if not first_hand.any():
+        return True
+    chroma = cv2.cvtColor(frame, cv2.COLOR_RGB2Lab)[..., 1:]
+    return bool(np.linalg.norm(np.median(chroma[hand], axis=0) - np.median(chroma[first_hand], axis=0)) < PAIR_CHROMA)
 
 
 def _deepest(region: Mask) -> tuple[float, tuple[float, float]]:

@@ -5,7 +5,9 @@ Ray reads these settings when it is imported, so `hoi_pipelines/__init__.py` cal
 
 import logging
 import os
+import re
 import secrets
+import socket
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -55,14 +57,22 @@ def ray_session() -> Iterator[None]:
     if is_embedded():
         _start_embedded()
     else:
-        try:
-            ray.init(logging_level=logging.ERROR, log_to_driver=False)
-        except ConnectionError as error:
-            raise InputError(f"no Ray cluster answers at RAY_ADDRESS={os.environ['RAY_ADDRESS']}") from error
+        _connect(os.environ["RAY_ADDRESS"])
     try:
         yield
     finally:
         ray.shutdown()
+
+
+def _connect(address: str) -> None:
+    import ray
+
+    try:
+        if host_and_port := re.fullmatch(r"\[?([^/]+?)]?:(\d+)", address):  # Ray would retry for a quarter of an hour
+            socket.create_connection((host_and_port[1], int(host_and_port[2])), timeout=30).close()
+        ray.init(logging_level=logging.ERROR, log_to_driver=False)
+    except OSError as error:
+        raise InputError(f"no Ray cluster answers at RAY_ADDRESS={address}: {error}") from error
 
 
 def _start_embedded() -> None:
@@ -72,7 +82,7 @@ def _start_embedded() -> None:
         raise RuntimeError("import hoi_pipelines before ray, or the embedded Ray would be open to the network")
     real_home = str(Path.home())
     # Unless it finds this file in HOME, Ray asks three cloud metadata addresses where it runs.
-    with tempfile.TemporaryDirectory() as home, patch.dict(os.environ, HOME=home):
+    with tempfile.TemporaryDirectory() as home, patch.dict(os.environ, HOME=home), _stderr_only_on_failure():
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         ray.init(
             address="local",
@@ -81,3 +91,18 @@ def _start_embedded() -> None:
             log_to_driver=False,
             runtime_env={"env_vars": {"HOME": real_home}},
         )
+
+
+@contextmanager
+def _stderr_only_on_failure() -> Iterator[None]:
+    """Ray's C++ core announces its log level there."""
+    with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as stderr:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        except BaseException:
+            held.seek(0)
+            stderr.write(held.read())
+            raise
+        finally:
+            os.dup2(stderr.fileno(), 2)

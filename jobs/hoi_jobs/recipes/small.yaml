@@ -23,7 +23,7 @@ keyframe:
   panel: 0.25
   prediction: correction
   training:
-    {steps: 1500, batch: 8, micro_batch: 8, learning_rate: 0.002, warmup: 50, decay_share: 0.5, shift: 8, outside_weight: 0.2}
+    {steps: 1300, batch: 8, micro_batch: 8, learning_rate: 0.002, warmup: 50, decay_share: 0.5, shift: 8, outside_weight: 0.2}
   sampling: {steps: 4, shift: 8}
 video:
   codec: {kind: cosine, channels: 28}
@@ -38,7 +38,7 @@ video:
     freq_dim: 64
   prediction: correction
   training:
-    {steps: 1300, batch: 4, micro_batch: 4, learning_rate: 0.002, warmup: 50, decay_share: 0.5, shift: 8, outside_weight: 0.2}
+    {steps: 1050, batch: 4, micro_batch: 4, learning_rate: 0.002, warmup: 50, decay_share: 0.5, shift: 8, outside_weight: 0.2}
   sampling: {steps: 4, shift: 8}
 upkeep:
-  log_every: 100
+  log_every: 150
