@@ -19,7 +19,7 @@ def expected(folder):
     "text",
     [
         'id,video,box,at\n00123,clips/é 1.mp4,"1,2,30,40",1.5\n',
-        "\ufeffID;Video;Box;At;Notes\r\n00123;clips/é 1.mp4;1,2,30,40;1.5;ok\r\n;;;;\r\n",
+        "\ufeffID;Video;Box;At;Notes\r\n00123;clips/é 1.mp4;1,2,30,40;1,5;ok\r\n;;;;\r\n",
         "Spring shoot\n\nid\tvideo\tbox\tat\tmask\n00123\t clips/é 1.mp4 \t[1 2 30 40]\t1.5\t\n",
     ],
 )

@@ -114,14 +114,23 @@ def _csv_rows(
     ):
         if any(cell.strip() for cell in cells[len(header) :]):
             raise ValueError(f"row {number} has more cells than the header; a box needs quotes around it")
-        rows.append((number, {name: cell for name, cell in zip(header, cells, strict=False) if name}))
+        row = {name: cell for name, cell in zip(header, cells, strict=False) if name}
+        if delimiter == ";":  # spreadsheets use it where the comma is the decimal mark
+            row |= {name: row[name].replace(",", ".") for name in ("at", "start", "end") if name in row}
+        rows.append((number, row))
     return rows
 
 
 def _json_lines(content: bytes) -> list[tuple[int, dict[str, Any]]]:
-    rows = [(number, json.loads(line)) for number, line in enumerate(content.splitlines(), 1) if line.strip()]
-    if not all(isinstance(row, dict) for _, row in rows):
-        raise ValueError("each line must be a JSON object")
+    rows = []
+    for number, line in enumerate(content.splitlines(), 1):
+        try:
+            row = json.loads(line) if line.strip() else {}
+        except json.JSONDecodeError as error:
+            raise ValueError(f"line {number} is not JSON: {error.msg}") from error
+        if not isinstance(row, dict):
+            raise ValueError(f"line {number} is not a JSON object")
+        rows.append((number, row))
     return rows
 
 
