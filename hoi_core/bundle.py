@@ -6,6 +6,7 @@ Each stage's folder is in the hub's layout: `transformer/`, and `vae/` and so on
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from hoi_core.models.denoisers import Denoiser, make_denoiser
 from hoi_core.models.pretrained import ENCODER_PARTS, SAFE_FILES, load_strictly
 from hoi_core.models.tensor_files import Stretch, TensorFiles, write_tensor_files
 from hoi_core.recipe import STAGES, Recipe, Stage, differences
-from hoi_core.store import copy_file, local_folder, locate, read_json, write_json
+from hoi_core.store import copy_file, fingerprint, kept_copy, locate, read_json, write_json
 from hoi_core.training.checkpoint import PROMPTS, Checkpoint
 from hoi_core.training.engine import compute_dtype
 from hoi_core.training.job import origin_of
@@ -55,14 +56,24 @@ class Bundle:
     def load(self, recipe: Recipe, device: torch.device) -> tuple[Conditioner, dict[Stage, Denoiser[Any]]]:
         self.check_fits(recipe)
         dtype = compute_dtype(recipe.cluster) if device.type == "cuda" else torch.float32
-        denoisers = {}
-        with local_folder(self.folder) as folder:
-            for stage in STAGES:
-                transformer = load_strictly(transformer_class(stage), folder / stage / "transformer", dtype).to(device)
-                prompts = load_file(folder / stage / PROMPTS, str(device))
-                denoisers[stage] = make_denoiser(stage, recipe, transformer, prompts, dtype)
-            encoders = {stage: folder / stage if recipe.model_of(stage).base else None for stage in STAGES}
-            return Conditioner(recipe, encoders, device), denoisers
+        folder, denoisers = Path(str(self.local().folder)), {}
+        for stage in STAGES:
+            transformer = load_strictly(transformer_class(stage), folder / stage / "transformer", dtype).to(device)
+            prompts = load_file(folder / stage / PROMPTS, str(device))
+            denoisers[stage] = make_denoiser(stage, recipe, transformer, prompts, dtype)
+        encoders = {stage: folder / stage if recipe.model_of(stage).base else None for stage in STAGES}
+        return Conditioner(recipe, encoders, device), denoisers
+
+    @property
+    def digest(self) -> str:
+        """Names the weights by where they came from, and the recipe."""
+        return fingerprint(self.stages, self.recipe.model_dump(mode="json"))
+
+    def local(self) -> "Bundle":
+        if isinstance(self.folder, Path):
+            return self
+        source = f"{self.folder.path.rstrip('/')}/"
+        return Bundle.open(kept_copy(self.digest, lambda copy: self.folder.fs.get(source, f"{copy}/", recursive=True)))
 
 
 def export_bundle(

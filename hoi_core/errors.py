@@ -7,6 +7,10 @@ class InputError(Exception):
     """Wrong usage or input. The message is one line that names the cause."""
 
 
+class ModelError(InputError):
+    """A model cannot be loaded. That is no fault of the clip at hand, and would befall every other too."""
+
+
 class RunFailed(Exception):
     """The input was fine, but the work did not finish."""
 

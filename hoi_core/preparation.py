@@ -36,7 +36,7 @@ class Item:
     fps: float = 0
     buckets: list[tuple[int, int]] | None = None
     was_encoded: bool = False  # in this run
-    error: str | None = None
+    error: str | None = None  # why the clip is left out
 
 
 @dataclass
@@ -92,15 +92,20 @@ class Preparation:
     def _clean_path(self, item: Item) -> UPath:
         return self.cache / "clips" / f"{fingerprint(item.source, item.row.start, item.row.end)}.mp4"
 
+    @property
+    def _device(self) -> torch.device:
+        """Ray shows the GPUs even to actors that were given none."""
+        return torch.device("cuda" if self.recipe.cluster.gpu else "cpu")
+
     @cached_property
     def _tracker(self) -> Tracker:
-        return Tracker(self.recipe.tracking, self.cache)
+        return Tracker(self.recipe.tracking, self.cache, self._device)
 
     @cached_property
     def _conditioner(self) -> Conditioner:
         bases = {stage: self.recipe.model_of(stage).base for stage in STAGES}
         folders = {stage: fetch(base, *ENCODER_PARTS[stage]) if base else None for stage, base in bases.items()}
-        return Conditioner(self.recipe, folders, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        return Conditioner(self.recipe, folders, self._device)
 
 
 def assign_splits(items: list[Item], validation_share: float) -> list[Split]:

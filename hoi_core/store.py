@@ -6,11 +6,12 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
 from upath import UPath
 
 from hoi_core.errors import InputError
@@ -48,6 +49,8 @@ def staged(destination: UPath) -> Iterator[Path]:
         partial = Path(destination.parent, f".{uuid.uuid4().hex}.partial")
         try:
             yield partial
+            with partial.open("rb") as written:
+                os.fsync(written.fileno())  # or a host's crash could keep the name and lose the content
             partial.replace(destination)
         finally:
             partial.unlink(missing_ok=True)
@@ -96,6 +99,18 @@ def local_folder(folder: UPath) -> Iterator[Path]:
         yield Path(copy)
 
 
+def kept_copy(key: str, download: Callable[[Path], object]) -> UPath:
+    """A folder under `home()` that `download` fills the first time: a full-size bundle is some 60 GB."""
+    copy = Path(str(home()), "bundles", key)
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{copy}.lock"):
+        if not copy.exists():
+            with tempfile.TemporaryDirectory(dir=copy.parent) as scratch:
+                download(Path(scratch, "copy"))
+                Path(scratch, "copy").rename(copy)
+    return locate(copy)
+
+
 def content_digest(path: UPath, what: str = "file") -> str:
     """SHA-256 of a file, or of the names and contents of a folder's files."""
     if path.is_dir():
@@ -119,5 +134,5 @@ def seed_from(*parts: Any) -> int:
 
 
 def home() -> UPath:
-    """Where this user's tracks and local MLflow data live."""
+    """Where this user's tracks, copies of bundles and local MLflow data live."""
     return locate(os.environ.get("HOI_HOME") or "~/.idit-hoi")

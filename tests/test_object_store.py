@@ -35,7 +35,13 @@ def test_everything_runs_on_s3(clips, folder):
         bucket.fs.put(f"{clips.parent}/", "team/clips", recursive=True)
         with (bucket / "product.png").open("wb") as photo:
             make_product(99).save(photo, "PNG")
-        hoi("prepare", "s3://team/clips/clips.csv", "--out", "s3://team/data", *as_flags(QUICK))
+        hoi(
+            "prepare",
+            "s3://team/clips/clips.csv",
+            "--out",
+            "s3://team/data",
+            *as_flags([*QUICK, "upkeep.checkpoint_every=2"]),
+        )
         train = [
             "train",
             "s3://team/data",
@@ -46,7 +52,7 @@ def test_everything_runs_on_s3(clips, folder):
             "--set",
             "cluster.workers=2",
         ]
-        hoi(*train, "--stage", "both", "--set", "upkeep.checkpoint_every=2")
+        hoi(*train)
         checkpoints = bucket / "run" / "video" / "checkpoints"
         assert sorted(step.name for step in checkpoints.iterdir()) == ["step-00000004", "step-00000006"]
 

@@ -11,7 +11,7 @@ from hoi_core.training.checkpoint import Checkpoint
 from hoi_core.training.cost import step_flops, trace_memory
 from hoi_jobs.cli import main
 from ranks import job_for, losses_of
-from support import QUICK, prepare_here, recipe_of
+from support import QUICK, as_flags, prepare_here, recipe_of
 
 # Counted from the configurations that the makers publish.
 PARAMETERS = {
@@ -45,6 +45,15 @@ def test_the_flop_count_includes_attention():
     per_token = 2 * width * (6 * width + 2 * 13824) + 4 * width * (tokens + 512 + 257)
     flops = step_flops("video", recipe, config_of("video", recipe), (832, 480))
     assert flops == pytest.approx(3 * layers * tokens * per_token, rel=0.02)
+
+
+def test_workers_beyond_the_batch_save_no_time(capsys):
+    def hours(workers):
+        flags = as_flags([f"cluster={{workers: {workers}, peak_tflops: 0.001}}"])
+        assert main(["plan", "--recipe", "small", "--stage", "video", *flags]) == 0
+        return float(re.search(r"([\d.]+) hours", capsys.readouterr().out)[1])
+
+    assert hours(8) == hours(4) == pytest.approx(hours(2) / 2, abs=0.1)
 
 
 def test_the_planned_sizes_are_those_of_a_real_run(clips, folder, capsys):

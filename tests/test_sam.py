@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from hoi_core.media.video import Video
@@ -19,7 +20,7 @@ from hoi_core.tracking.tracker import Tracker
 
 @pytest.fixture(scope="module")
 def tracker(tmp_path_factory):
-    return Tracker(Tracking(), locate(tmp_path_factory.mktemp("cache")))
+    return Tracker(Tracking(), locate(tmp_path_factory.mktemp("cache")), torch.device("cpu"))
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,7 @@
 import json
 import threading
 from contextlib import suppress
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -19,6 +20,7 @@ from hoi_core.training.dataset import Dataset
 from hoi_core.training.job import read_pin
 from hoi_jobs.cli import main
 from hoi_pipelines.experiments import connect
+from hoi_pipelines.registry import registered_bundle
 from hoi_pipelines.runtime import ray_session
 from nodes import wait_for
 from support import QUICK, as_flags, for_both, on_tiny_hub, recipe_of
@@ -92,6 +94,15 @@ def test_a_bad_clip_costs_only_itself_and_a_rerun_encodes_nothing(clips, dataset
     assert Dataset(folder / "dataset", before.version).manifest == before.manifest
 
 
+def test_a_model_that_will_not_load_stops_prepare_and_commits_nothing(clips, folder, capsys):
+    table = clips.with_name("boxed.csv")
+    table.write_text('id,video,mask,box\nmasked,00000/video.mp4,00000/mask.mp4,\nboxed,00001/video.mp4,,"9,9,90,90"')
+    (folder / "sam").mkdir()
+    hoi("prepare", table, "--out", folder, *SETTINGS, "--set", f"tracking.model={folder / 'sam'}", status=2)
+    assert "stopped at clip boxed: cannot load tracking.model" in capsys.readouterr().err
+    assert not (folder / "dataset.json").exists()
+
+
 @pytest.mark.parametrize("stage", STAGES)
 def test_mlflow_has_each_stages_run(run, dataset, stage):
     client, _ = connect()
@@ -116,6 +127,33 @@ def test_a_finished_run_is_neither_trained_nor_registered_again(run, dataset):
     hoi("train", dataset, "--out", run, "--register", "hands")
     assert history(run / "video") == before
     assert len(connect()[0].search_model_versions("name='hands'")) == 1
+
+
+def test_the_same_weights_with_other_settings_are_another_version(run, folder):
+    for steps in (2, 3):
+        flags = [
+            "--out",
+            folder / str(steps),
+            "--set",
+            f"video.sampling.steps={steps}",
+            "--register",
+            f"twins@in-{steps}",
+        ]
+        hoi("export", "--keyframe", run, "--video", run, *flags)
+    assert [registered_bundle(f"models:/twins@in-{steps}").recipe.video.sampling.steps for steps in (2, 3)] == [2, 3]
+
+
+def test_a_run_resumes_on_a_driver_with_another_mlflow_that_then_goes_down(run, dataset, folder, monkeypatch, capsys):
+    run.copy(folder / "run")
+    (folder / "run" / "video" / "checkpoints" / "step-00000006" / "checkpoint.json").unlink()
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{folder}/other.db")
+    client = connect()[0]
+    monkeypatch.setattr(client, "set_terminated", Mock(side_effect=ConnectionError("it is down")))
+    hoi("train", dataset, "--out", folder / "run", "--stage", "video")
+    assert "MLflow missed an update: it is down" in capsys.readouterr().err
+    assert [step for step, _ in history(folder / "run" / "video")] == [4, 5, 6]
+    tags = client.get_run(read_pin(folder / "run" / "video")["run_id"]).data.tags
+    assert tags["continues"] == read_pin(run / "video")["run_id"]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from scipy.fft import dct
 from torch import Tensor
 from upath import UPath
 
-from hoi_core.errors import InputError
+from hoi_core.errors import ModelError
 from hoi_core.models.pretrained import load_strictly
 from hoi_core.recipe import Model, Stage
 from hoi_core.store import local_folder
@@ -118,5 +118,5 @@ def load_codec(stage: Stage, model: Model, folder: UPath | None, device: torch.d
         vae = load_strictly(AutoencoderKLWan if stage == "video" else AutoencoderKL, local).to(device)
     channels = vae.config.z_dim if stage == "video" else vae.config.latent_channels
     if channels != model.codec.channels:
-        raise InputError(f"{stage}.codec.channels is {model.codec.channels}, but {folder / 'vae'} has {channels}")
+        raise ModelError(f"{stage}.codec.channels is {model.codec.channels}, but {folder / 'vae'} has {channels}")
     return WanCodec(vae) if stage == "video" else FluxCodec(vae)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from hoi_core.errors import InputError
+from hoi_core.errors import ModelError
 from hoi_core.recipe import Base, Stage
 
 # Everything but pickled weights.
@@ -27,10 +27,10 @@ def fetch(base: Base, *parts: str, files: tuple[str, ...] = SAFE_FILES) -> Path:
             folder = Path(snapshot_download(base.model, revision=base.revision, allow_patterns=patterns))
         except (OSError, ValueError) as error:
             reason = str(error).strip().splitlines()[0]
-            raise InputError(f"base model {base.model} is no folder, and the hub did not give it: {reason}") from error
+            raise ModelError(f"base model {base.model} is no folder, and the hub did not give it: {reason}") from error
     for part in parts:
         if not (folder / part).is_dir():
-            raise InputError(f"base model {base.model} has no {part}/ folder")
+            raise ModelError(f"base model {base.model} has no {part}/ folder")
     return folder
 
 
@@ -48,10 +48,10 @@ def load_strictly(model_class: Any, folder: Path, dtype: torch.dtype = torch.flo
             str(folder), use_safetensors=True, output_loading_info=True, **{dtype_argument: dtype}
         )
     except (OSError, ValueError, RuntimeError) as error:
-        raise InputError(f"cannot load {folder}: {str(error).strip().splitlines()[0]}") from error
+        raise ModelError(f"cannot load {folder}: {str(error).strip().splitlines()[0]}") from error
     for problem in ("missing", "unexpected"):
         if names := sorted(report[f"{problem}_keys"]):
-            raise InputError(
+            raise ModelError(
                 f"{folder} has {len(names)} {problem} weights for {model_class.__name__}, such as {names[0]}"
             )
     return model.eval().requires_grad_(False)

@@ -5,9 +5,11 @@ on the hub, start at 0. So one reader serves base models, bundles, and checkpoin
 """
 
 import json
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from safetensors.torch import save
@@ -100,7 +102,11 @@ def write_tensor_files(folder: UPath, prefix: str, stretches: Iterable[tuple[str
     for number, group in enumerate(_file_sized(stretches), start=1):
         name = f"{prefix}-{number:05}.safetensors"
         metadata = {"format": "pt", "starts": json.dumps({key: part.start for key, part in group.items()})}
-        (folder / name).write_bytes(save({key: part.values for key, part in group.items()}, metadata))
+        with (folder / name).open("wb") as writer:
+            writer.write(save({key: part.values for key, part in group.items()}, metadata))
+            if isinstance(folder, Path):  # on disk before anything says that the folder is whole
+                writer.flush()
+                os.fsync(writer.fileno())
         files |= dict.fromkeys(group, name)
         group.clear()
     return files

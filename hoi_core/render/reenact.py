@@ -51,7 +51,8 @@ def reenact(swap: Swap, model: Bundle | Literal["draft"], recipe: Recipe, cache:
     sound = _sound(swap, video)
     fingers = read_masks(swap.fingers, video) if swap.fingers else None
 
-    tracker = Tracker(recipe.tracking, cache)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    tracker = Tracker(recipe.tracking, cache, device)
     product = cut_out(photo, tracker.sam, swap.product_box)
     track = tracker.track(video, swap.target)
     shape = (video.height, video.width)
@@ -59,7 +60,6 @@ def reenact(swap: Swap, model: Bundle | Literal["draft"], recipe: Recipe, cache:
 
     renderer: Renderer
     if isinstance(model, Bundle):
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         renderer, made_by = DitRenderer(*model.load(recipe, device), swap.seed), f"both DiTs, seed {swap.seed}"
     else:
         renderer, made_by = (

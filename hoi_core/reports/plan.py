@@ -9,6 +9,7 @@ from hoi_core.recipe import STAGES, Recipe, Stage
 from hoi_core.training.cost import PEAK_TFLOPS, largest_bucket, step_flops, trace_memory
 from hoi_core.training.dataset import Dataset
 from hoi_core.training.job import check_ulysses
+from hoi_core.training.order import busy_share
 
 GIB = 1 << 30
 COMFORTABLE_GIB = 70  # of an H100's 79: the rest goes to the CUDA context, NCCL and fragmentation
@@ -51,11 +52,14 @@ def describe_plan(
         flops = (
             sum(count * step_flops(stage, recipe, config, size) for size, count in buckets.items()) / buckets.total()
         )
-        hours = model.training.steps * flops / (mfu * peak * 1e12 * cluster.workers) / 3600
+        busy = busy_share(model.training.batch, cluster)
+        hours = model.training.steps * flops / (busy * mfu * peak * 1e12 * cluster.workers) / 3600
         yield (
             f"  time        {hours:.1f} hours ({hours * cluster.workers:,.0f} GPU hours) for {model.training.steps:,} "
             f"steps of {model.training.batch}, assuming {mfu:.0%} of {peak:g} TFLOP/s on each GPU"
         )
+        if busy < 1:
+            yield f"              {1 - busy:.0%} of that is idle, since the batch does not divide among the workers"
 
 
 def _size(count: int) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from hoi_core.arrays import Array, Frame, Mask
-from hoi_core.errors import InputError
+from hoi_core.errors import ModelError
 from hoi_core.recipe import Tracking
 from hoi_core.tracking.target import Box
 
@@ -76,9 +76,8 @@ def full_mask(logits: Array, rect: Rect, shape: tuple[int, ...]) -> Mask:
 class Sam:
     """Loads its weights on first use, so that given masks and cached tracks need no download."""
 
-    def __init__(self, settings: Tracking) -> None:
-        self.name = settings.model
-        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    def __init__(self, settings: Tracking, device: torch.device) -> None:
+        self.name, self.device = settings.model, device
         self.size = settings.size or (1024 if self.device.type == "cuda" else 384)
 
     def propose(self, image: Frame, rect: Rect, prompts: list[Prompt]) -> tuple[Array, Array]:
@@ -189,10 +188,10 @@ class Sam:
             model, report = model_class.from_pretrained(
                 self.name, config=config, use_safetensors=True, output_loading_info=True
             )
-        except OSError as error:
-            raise InputError(f"cannot load tracking.model {self.name}: {str(error).splitlines()[0]}") from error
+        except (OSError, ValueError) as error:
+            raise ModelError(f"cannot load tracking.model {self.name}: {str(error).splitlines()[0]}") from error
         if report["missing_keys"]:
-            raise InputError(
+            raise ModelError(
                 f"tracking.model {self.name} is not SAM 2.1: {len(report['missing_keys'])} weights missing"
             )
         return model.to(self.device).eval()

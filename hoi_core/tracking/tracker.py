@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
+import torch
 from upath import UPath
 
 from hoi_core.errors import InputError
@@ -26,8 +27,8 @@ class Track:
 
 
 class Tracker:
-    def __init__(self, settings: Tracking, cache: UPath) -> None:
-        self.sam, self.cache = Sam(settings), cache
+    def __init__(self, settings: Tracking, cache: UPath, device: torch.device) -> None:
+        self.sam, self.cache = Sam(settings, device), cache
 
     def key(self, video_digest: str, start: float, end: float | None, target: Target) -> str:
         """Names a track without decoding anything."""

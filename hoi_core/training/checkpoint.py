@@ -2,6 +2,7 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -11,7 +12,7 @@ from upath import UPath
 from hoi_core.errors import InputError
 from hoi_core.models.tensor_files import Stretch, TensorFiles, write_tensor_files
 from hoi_core.recipe import Stage
-from hoi_core.store import read_json, write_json
+from hoi_core.store import copy_file, read_json, write_json
 
 VERSION = 1
 MARKER = "checkpoint.json"
@@ -61,7 +62,8 @@ class Saver:
 
     def __init__(self, stage_folder: UPath, keep: int) -> None:
         self._folder, self._keep = stage_folder, keep
-        self._group: Any = dist.new_group(backend="gloo")  # its own, since it runs beside the loop's collectives
+        # Its own group, since it runs beside the loop's collectives. Idle ranks wait out the whole write.
+        self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(hours=12))
         self._thread = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
 
@@ -92,7 +94,7 @@ class Saver:
         if None in everyone:
             raise OSError(f"rank {everyone.index(None)} could not save step {progress.step}")
         if dist.get_rank() == 0:
-            (folder / PROMPTS).write_bytes((self._folder / PROMPTS).read_bytes())
+            copy_file(self._folder / PROMPTS, folder / PROMPTS)
             files = [name for names in everyone for name in names]
             write_json(folder / MARKER, {"version": VERSION, **progress.model_dump(), "files": files})
             self._prune(newest=folder)

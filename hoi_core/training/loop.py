@@ -55,19 +55,21 @@ def train(job: Job, device: torch.device, report: Callable[[Report], None]) -> N
 
 class _Trainer:
     def __init__(self, job: Job, device: torch.device) -> None:
-        self.job, self.device, self.origin = job, device, origin_of(job.stage, job.recipe, job.init)
+        self.job, self.device = job, device
         stage, recipe, cluster = job.stage, job.recipe, job.recipe.cluster
         self.settings = recipe.model_of(stage).training
         self.dataset = Dataset(job.dataset, job.dataset_version)
         self.order = Order(self.dataset.samples("train"), self.settings.batch, seed_from(recipe.seed, stage))
         self.replica, self.replicas = dist.get_rank() // cluster.ulysses, dist.get_world_size() // cluster.ulysses
 
-        self.config = config_of(stage, recipe, self.origin)
+        checkpoint = Checkpoint.latest(job.folder)
+        # A node that joins a full fine-tune midway need not download the base DiT.
+        self.origin = origin_of(stage, recipe, job.init, with_dit=not checkpoint or bool(self.settings.lora))
+        self.config = checkpoint.progress.config if checkpoint else config_of(stage, recipe, self.origin)
         transformer = build_trainable(stage, recipe, self.config)
         engine_class = Zero3Engine if cluster.sharding == "zero3" else Fsdp2Engine
         self.engine: Engine = engine_class(transformer, self.settings, cluster, device)
         self.state = State(self.engine, stage, recipe)
-        checkpoint = Checkpoint.latest(job.folder)
         self.state.load(self.config, self.origin, checkpoint)
         self.step, self.updates = (checkpoint.progress.step, checkpoint.progress.updates) if checkpoint else (0, 0)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hoi_core.recipe import Cluster
 from hoi_core.store import seed_from
 from hoi_core.training.dataset import Sample
 
@@ -42,6 +43,12 @@ class Order:
             rows = np.resize(rng.permutation(len(bucket)), (-(-len(bucket) // self.batch), self.batch))
             batches += [[bucket[index] for index in row] for row in rows]
         return [batches[index] for index in rng.permutation(len(batches))]
+
+
+def busy_share(batch: int, cluster: Cluster) -> float:
+    """Below 1 where the batch does not divide among the replicas, so that some run filler."""
+    replicas = cluster.workers // cluster.ulysses
+    return batch / (replicas * -(-batch // replicas))
 
 
 def share_of(batch: list[tuple[Sample, int]], replica: int, replicas: int, micro_batch: int) -> list[MicroBatch]:

@@ -1,6 +1,7 @@
 """DeepSpeed ZeRO-3, applied to a DiT from outside."""
 
 import math
+import os
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ class Zero3Engine:
     holds_first_copy = True
 
     def __init__(self, transformer: Any, training: Training, cluster: Cluster, device: torch.device) -> None:
+        os.environ["DS_ACCELERATOR"] = device.type  # or it would take any GPU that it sees
         import deepspeed
 
         # On a CPU it would compile a shared-memory collective first, which needs a compiler and minutes.
@@ -28,7 +30,6 @@ class Zero3Engine:
             "bf16": {"enabled": cluster.precision == "bf16"},
             "communication_data_type": "fp32",
             "data_types": {"grad_accum_dtype": "fp32"},
-            "keep_in_fp32_modules": [],
             "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
         }
         # A block at a time, so that the whole model never stands on one device.

@@ -1,7 +1,6 @@
 """What each command does with its arguments. Each imports only what it needs, and prints its result's path last."""
 
 from argparse import Namespace
-from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import hoi_pipelines  # noqa: F401  (closes the embedded Ray and turns telemetry off, before anything imports them)
@@ -45,8 +44,8 @@ def reenact(arguments: Namespace) -> int:
     if arguments.model == "draft":
         reenact(swap, "draft", _recipe(arguments, "small"), cache, out)
     else:
-        with _open_bundle(arguments.model) as bundle:
-            reenact(swap, bundle, _recipe(arguments, bundle.recipe.model_dump()), cache, out)
+        bundle = _open_bundle(arguments.model)
+        reenact(swap, bundle, _recipe(arguments, bundle.recipe.model_dump()), cache, out)
     print(out)
     return DONE
 
@@ -95,7 +94,7 @@ def export(arguments: Namespace) -> int:
     )
     print(bundle.folder)
     if arguments.register:
-        from hoi_pipelines.experiments import register
+        from hoi_pipelines.registry import register
 
         print(register(bundle, arguments.register))
     return DONE
@@ -125,16 +124,16 @@ def _stages(arguments: Namespace) -> tuple[Stage, ...]:
 
 def _check_registration(arguments: Namespace) -> None:
     if arguments.register:
-        from hoi_pipelines.experiments import split_model_name
+        from hoi_pipelines.registry import split_model_name
 
         split_model_name(arguments.register)
 
 
-def _open_bundle(model: str) -> AbstractContextManager["Bundle"]:
+def _open_bundle(model: str) -> "Bundle":
     if model.startswith("models:"):
-        from hoi_pipelines.experiments import registered_bundle
+        from hoi_pipelines.registry import registered_bundle
 
         return registered_bundle(model)
     from hoi_core.bundle import Bundle
 
-    return nullcontext(Bundle.open(locate(model)))
+    return Bundle.open(locate(model))

@@ -96,7 +96,7 @@ def _start_embedded() -> None:
 @contextmanager
 def _stderr_only_on_failure() -> Iterator[None]:
     """Ray's C++ core announces its log level there."""
-    with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as stderr:
+    with tempfile.TemporaryFile() as held, os.fdopen(os.dup(2), "wb") as stderr:
         os.dup2(held.fileno(), 2)
         try:
             yield

@@ -1,0 +1,70 @@
+"""Bundles in MLflow's model registry."""
+
+import logging
+import re
+from pathlib import Path
+
+from mlflow.artifacts import download_artifacts
+from mlflow.exceptions import MlflowException
+
+from hoi_core.bundle import Bundle
+from hoi_core.errors import InputError
+from hoi_core.store import fingerprint, kept_copy, locate
+from hoi_pipelines.experiments import connect, tracking_uri
+
+log = logging.getLogger(__name__)
+
+
+def split_model_name(name: str) -> tuple[str, str]:
+    """`NAME[@ALIAS]`, checked before the work whose result it names."""
+    match = re.fullmatch(r"([\w.-]+)(?:@([A-Za-z0-9_-]+))?", name)
+    if not match or re.fullmatch(r"latest|v\d+", match[2] or "", re.IGNORECASE):
+        raise InputError(
+            f"--register takes NAME or NAME@ALIAS (not @latest or @v1, which MLflow reserves), not {name!r}"
+        )
+    return match[1], match[2] or "candidate"
+
+
+def register(bundle: Bundle, name_and_alias: str) -> str:
+    """Returns the `models:/` address. A local bundle is uploaded, since only this machine can see it."""
+    name, alias = split_model_name(name_and_alias)
+    client, experiment = connect()
+    tags = {f"{stage}.{key}": str(value) for stage, origin in bundle.stages.items() for key, value in origin.items()}
+    tags |= {"digest": bundle.digest, "place": "uploaded" if isinstance(bundle.folder, Path) else str(bundle.folder)}
+    try:
+        client.get_registered_model(name)
+    except MlflowException:
+        client.create_registered_model(name)
+    model = next((v for v in client.search_model_versions(f"name='{name}'") if tags.items() <= v.tags.items()), None)
+    if model is None:
+        source, run_id = str(bundle.folder), None
+        if isinstance(bundle.folder, Path):
+            run = client.create_run(experiment, run_name=f"export {name}", tags=tags).info
+            client.log_artifacts(run.run_id, source, "bundle")
+            client.set_terminated(run.run_id)
+            source, run_id = f"{run.artifact_uri}/bundle", run.run_id
+        model = client.create_model_version(name, source, run_id, tags)
+    client.set_registered_model_alias(name, alias, model.version)
+    log.info("registered version %s of %s", model.version, name)
+    return f"models:/{name}@{alias}"
+
+
+def registered_bundle(address: str) -> Bundle:
+    """`models:/name@alias` or `models:/name/version`, resolved once."""
+    match = re.fullmatch(r"models:/([^@/]+)(?:@(.+)|/(\d+))", address)
+    if not match:
+        raise InputError(f"{address} is neither models:/name@alias nor models:/name/version")
+    name, alias, number = match.groups()
+    client, _ = connect()
+    try:
+        model = client.get_model_version_by_alias(name, alias) if alias else client.get_model_version(name, number)
+    except MlflowException as error:
+        raise InputError(f"the registry has no {address}: {error.message}") from error
+    log.info("%s is version %s", address, model.version)
+    if not model.run_id:
+        return Bundle.open(locate(model.source))
+
+    def download(copy: Path) -> None:
+        Path(download_artifacts(model.source, dst_path=str(copy.parent), tracking_uri=tracking_uri())).rename(copy)
+
+    return Bundle.open(kept_copy(fingerprint(model.run_id, model.source), download))

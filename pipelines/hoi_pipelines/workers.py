@@ -1,0 +1,110 @@
+"""Jobs on Ray Train. Workers send reports to the driver, which alone talks to MLflow."""
+
+import logging
+import os
+import threading
+import uuid
+from pathlib import Path
+
+import psutil
+import ray
+import torch
+from pyarrow.fs import FSSpecHandler, PyFileSystem
+from ray.train import FailureConfig, RunConfig, ScalingConfig
+from ray.train.torch import TorchConfig, TorchTrainer, get_device
+from ray.util.queue import Empty, Queue
+
+from hoi_core.errors import RunFailed
+from hoi_core.training import loop
+from hoi_core.training.job import Job
+from hoi_pipelines.experiments import Run
+from hoi_pipelines.rendezvous import OneMachineConfig
+from hoi_pipelines.resources import is_on_one_machine, slots, worker_resources
+
+log = logging.getLogger(__name__)
+LOST_NODE = (
+    "a node was lost, leaving room for %d of %d workers: waiting for another (or rerun with fewer cluster.workers)"
+)
+
+
+def supervise(jobs: list[tuple[Job, Run]]) -> None:
+    """Runs the jobs side by side, logging their reports until each has ended."""
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}  # it must outlive any worker's node
+    queue = Queue(actor_options={"num_cpus": 0, "label_selector": here})
+    running = {job.stage: (job, run) for job, run in jobs}
+    cluster, failures, had_room = jobs[0][0].recipe.cluster, [], False
+    try:
+        for job, run in running.values():
+            run.set_status("RUNNING")
+            threading.Thread(target=_fit, args=(job, queue), daemon=True).start()
+        while running:
+            try:
+                stage, message = queue.get(timeout=1)
+            except Empty:
+                room = slots(worker_resources(cluster))
+                if had_room and room < cluster.workers:
+                    log.warning(LOST_NODE, room, cluster.workers)
+                had_room = room >= cluster.workers
+                continue
+            if stage not in running:
+                continue
+            job, run = running[stage]
+            if isinstance(message, loop.Report):
+                _log(job, run, message)
+                continue
+            run.set_status("FAILED" if message else "FINISHED")
+            failures += [f"{stage}: {message}"] if message else []
+            del running[stage]
+    finally:
+        for _, run in running.values():
+            run.set_status("KILLED")
+    if failures:
+        raise RunFailed("\n".join(failures))
+
+
+def _log(job: Job, run: Run, report: loop.Report) -> None:
+    shown = ("loss", "validation_loss", "tokens_per_second", "mfu")
+    if figures := [f"{name.replace('_', ' ')} {report.metrics[name]:.4g}" for name in shown if name in report.metrics]:
+        log.info(
+            "%s: step %d of %d, %s",
+            job.stage,
+            report.step,
+            job.recipe.model_of(job.stage).training.steps,
+            ", ".join(figures),
+        )
+    run.log(report)
+
+
+def _fit(job: Job, queue: Queue) -> None:
+    """Ends by sending what went wrong, or an empty text."""
+    cluster, is_local = job.recipe.cluster, isinstance(job.folder, Path)
+    try:
+        TorchTrainer(
+            lambda: _work(job, queue),
+            torch_config=OneMachineConfig() if is_on_one_machine() else TorchConfig(),
+            scaling_config=ScalingConfig(
+                num_workers=cluster.workers, use_gpu=cluster.gpu, resources_per_worker=worker_resources(cluster)
+            ),
+            run_config=RunConfig(
+                name=f"{job.stage}-{uuid.uuid4().hex[:8]}",  # we resume from our own checkpoints, not from Ray's state
+                storage_path=(job.folder / "ray").path,
+                storage_filesystem=None if is_local else PyFileSystem(FSSpecHandler(job.folder.fs)),
+                failure_config=FailureConfig(max_failures=cluster.restarts),
+            ),
+        ).fit()
+        queue.put((job.stage, ""))
+    except Exception as error:
+        if ray.is_initialized():  # else the user interrupted us
+            queue.put((job.stage, str(error) or repr(error)))
+
+
+def _work(job: Job, queue: Queue) -> None:
+    # Checkpoints are agreed over gloo, which would go by the host's name; on Debian that resolves to loopback.
+    for interface, addresses in psutil.net_if_addrs().items():
+        if ray.util.get_node_ip_address() in [each.address for each in addresses]:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    device = get_device() if job.recipe.cluster.gpu else torch.device("cpu")
+    try:
+        loop.train(job, device, lambda report: queue.put((job.stage, report)))
+    except loop.Diverged as error:  # returned, not raised, or Ray would start it again
+        queue.put((job.stage, str(error)))
