@@ -2,6 +2,7 @@
 
 import re
 
+import pyarrow.parquet as pq
 import pytest
 
 from hoi_core.models.architecture import config_of
@@ -64,6 +65,8 @@ def test_the_planned_sizes_are_those_of_a_real_run(clips, folder, capsys):
     assert main(["plan", str(dataset.root), "--stage", "video"]) == 0
     printed = capsys.readouterr().out
     assert "assuming 30% of 989 TFLOP/s" in printed
-    for label, files in (("dataset", dataset.root / "shards"), ("checkpoint", Checkpoint.latest(job.folder).folder)):
+    shards = [pq.read_table(str(shard)).nbytes for shard in (dataset.root / "shards").iterdir()]
+    saved = [file.stat().st_size for file in Checkpoint.latest(job.folder).folder.iterdir()]
+    for label, sizes in (("dataset", shards), ("checkpoint", saved)):
         planned = float(re.search(rf"{label}.*?([\d.]+) MiB", printed)[1]) * 2**20
-        assert 0.7 * planned < sum(file.stat().st_size for file in files.iterdir()) < 1.05 * planned
+        assert sum(sizes) == pytest.approx(planned, rel=0.03)

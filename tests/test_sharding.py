@@ -183,9 +183,9 @@ def test_a_nan_on_one_rank_makes_all_skip_the_step(make_job, cluster):
     assert metrics[6]["skipped_steps"] == 1
     two, three, four = (Checkpoint.open(job.folder / "checkpoints" / f"step-{step:08}") for step in (2, 3, 4))
     for name in two.progress.files:
-        assert (
-            (two.folder / name).read_bytes() == (three.folder / name).read_bytes() != (four.folder / name).read_bytes()
-        )
+        before, skipped, after = (load((each.folder / name).read_bytes()) for each in (two, three, four))
+        assert all(torch.equal(before[key], skipped[key]) for key in before)
+        assert not all(torch.equal(before[key], after[key]) for key in before)
 
 
 @pytest.mark.parametrize("cluster", [FSDP2, full(ZERO3)])

@@ -33,6 +33,8 @@ def train(root: UPath, run: UPath, recipe: Recipe, stages: tuple[Stage, ...], in
     with ray_session():
         each = worker_resources(recipe.cluster)
         require(recipe.cluster.workers, each)
+        for stage in unfinished:
+            _announce(stage, recipe, datasets[stage])
         jobs = [_start(stage, recipe, datasets[stage], run / stage, origin) for stage in unfinished]
         fit_together = slots(each) >= len(jobs) * recipe.cluster.workers
         for group in [jobs] if fit_together else [[job] for job in jobs]:
@@ -51,12 +53,6 @@ def _checked_dataset(root: UPath, folder: UPath, recipe: Recipe, stage: Stage, i
         raise InputError(f"dataset {root} has no clip in the train split")
     buckets = {sample.bucket for sample in (*samples, *dataset.samples("validation"))}
     check_ulysses(stage, recipe, config_of(stage, recipe), buckets)
-    if rejected := len(dataset.manifest.rejected):
-        log.warning("%s: the dataset has %d clips, and left out %d", stage, len(dataset.manifest.clips), rejected)
-    if (busy := busy_share(recipe.model_of(stage).training.batch, recipe.cluster)) < 1:
-        log.warning("%s: workers idle %.0f%% of the time: the batch does not divide", stage, 100 - 100 * busy)
-    if base := recipe.model_of(stage).base:
-        log.info("%s: fine-tuning %s, licence: %s", stage, base.model, base.licence)
     return dataset
 
 
@@ -66,6 +62,16 @@ def _is_finished(folder: UPath, recipe: Recipe, stage: Stage) -> bool:
     if checkpoint:
         log.info("%s: %d of %d steps are already done", stage, done, steps)
     return done == steps
+
+
+def _announce(stage: Stage, recipe: Recipe, dataset: Dataset) -> None:
+    """What a user should know before the hours are spent."""
+    if rejected := len(dataset.manifest.rejected):
+        log.warning("%s: the dataset has %d clips, and left out %d", stage, len(dataset.manifest.clips), rejected)
+    if (busy := busy_share(recipe.model_of(stage).training.batch, recipe.cluster)) < 1:
+        log.warning("%s: workers idle %.0f%% of the time: the batch does not divide", stage, 100 - 100 * busy)
+    if base := recipe.model_of(stage).base:
+        log.info("%s: fine-tuning %s, licence: %s", stage, base.model, base.licence)
 
 
 def _start(stage: Stage, recipe: Recipe, dataset: Dataset, folder: UPath, init: UPath | None) -> tuple[Job, Run]:
