@@ -5,6 +5,7 @@ Each stage's folder is in the hub's layout: `transformer/`, and `vae/` and so on
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from hoi_core.models.denoisers import Denoiser, make_denoiser
 from hoi_core.models.pretrained import ENCODER_PARTS, SAFE_FILES, load_strictly
 from hoi_core.models.tensor_files import Stretch, TensorFiles, write_tensor_files
 from hoi_core.recipe import STAGES, Recipe, Stage, differences
-from hoi_core.store import copy_file, fingerprint, kept_copy, locate, read_json, write_json
+from hoi_core.store import copy_file, download_folder, fingerprint, kept_copy, locate, read_json, write_json
 from hoi_core.training.checkpoint import PROMPTS, Checkpoint
 from hoi_core.training.engine import compute_dtype
 from hoi_core.training.job import origin_of
@@ -56,7 +57,7 @@ class Bundle:
     def load(self, recipe: Recipe, device: torch.device) -> tuple[Conditioner, dict[Stage, Denoiser[Any]]]:
         self.check_fits(recipe)
         dtype = compute_dtype(recipe.cluster) if device.type == "cuda" else torch.float32
-        folder, denoisers = Path(str(self.local().folder)), {}
+        folder, denoisers = self._on_this_machine(), {}
         for stage in STAGES:
             transformer = load_strictly(transformer_class(stage), folder / stage / "transformer", dtype).to(device)
             prompts = load_file(folder / stage / PROMPTS, str(device))
@@ -69,11 +70,10 @@ class Bundle:
         """Names the weights by where they came from, and the recipe."""
         return fingerprint(self.stages, self.recipe.model_dump(mode="json"))
 
-    def local(self) -> "Bundle":
+    def _on_this_machine(self) -> Path:
         if isinstance(self.folder, Path):
-            return self
-        source = f"{self.folder.path.rstrip('/')}/"
-        return Bundle.open(kept_copy(self.digest, lambda copy: self.folder.fs.get(source, f"{copy}/", recursive=True)))
+            return self.folder
+        return kept_copy(self.digest, partial(download_folder, self.folder))
 
 
 def export_bundle(

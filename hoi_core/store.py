@@ -88,6 +88,10 @@ def copy_file(source: UPath, destination: UPath) -> None:
         shutil.copyfileobj(reader, writer)
 
 
+def download_folder(folder: UPath, copy: Path) -> None:
+    folder.fs.get(f"{folder.path.rstrip('/')}/", f"{copy}/", recursive=True)
+
+
 @contextmanager
 def local_folder(folder: UPath) -> Iterator[Path]:
     """The folder itself if it is local, else a temporary copy."""
@@ -95,11 +99,11 @@ def local_folder(folder: UPath) -> Iterator[Path]:
         yield folder
         return
     with tempfile.TemporaryDirectory() as copy:
-        folder.fs.get(f"{folder.path.rstrip('/')}/", copy, recursive=True)
+        download_folder(folder, Path(copy))
         yield Path(copy)
 
 
-def kept_copy(key: str, download: Callable[[Path], object]) -> UPath:
+def kept_copy(key: str, download: Callable[[Path], object]) -> Path:
     """A folder under `home()` that `download` fills the first time: a full-size bundle is some 60 GB."""
     copy = Path(str(home()), "bundles", key)
     copy.parent.mkdir(parents=True, exist_ok=True)
@@ -108,7 +112,7 @@ def kept_copy(key: str, download: Callable[[Path], object]) -> UPath:
             with tempfile.TemporaryDirectory(dir=copy.parent) as scratch:
                 download(Path(scratch, "copy"))
                 Path(scratch, "copy").rename(copy)
-    return locate(copy)
+    return copy
 
 
 def content_digest(path: UPath, what: str = "file") -> str:

@@ -109,7 +109,8 @@ class Sam:
         nearby = [Prompt.point(x + dx, y + dy) for dx in (0, -step, step) for dy in (0, -step, step)]
         logits = np.concatenate(self.propose(image, rect, nearby)[0])  # (27, h, w)
         holds_point = logits[:, int(y / height * logits.shape[1]), int(x / width * logits.shape[2])] > 0
-        is_clear = stability(logits) >= min(0.85, stability(logits)[:3].max())
+        stabilities = stability(logits)
+        is_clear = stabilities >= min(0.85, stabilities[:3].max())
         best = logits[((logits > 0).sum(axis=(1, 2)) * holds_point * is_clear).argmax()]
         mask = without_specks(full_mask(best, rect, image.shape))
         return self.segment(image, bounding_rect(mask)) if mask.any() else mask

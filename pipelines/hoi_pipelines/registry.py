@@ -67,4 +67,4 @@ def registered_bundle(address: str) -> Bundle:
     def download(copy: Path) -> None:
         Path(download_artifacts(model.source, dst_path=str(copy.parent), tracking_uri=tracking_uri())).rename(copy)
 
-    return Bundle.open(kept_copy(fingerprint(model.run_id, model.source), download))
+    return Bundle.open(locate(kept_copy(fingerprint(model.run_id, model.source), download)))

@@ -100,8 +100,9 @@ def _fit(job: Job, queue: Queue) -> None:
 
 def _work(job: Job, queue: Queue) -> None:
     # Checkpoints are agreed over gloo, which would go by the host's name; on Debian that resolves to loopback.
+    node_address = ray.util.get_node_ip_address()
     for interface, addresses in psutil.net_if_addrs().items():
-        if ray.util.get_node_ip_address() in [each.address for each in addresses]:
+        if node_address in [each.address for each in addresses]:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     device = get_device() if job.recipe.cluster.gpu else torch.device("cpu")
     try:
