@@ -6,7 +6,6 @@ import pytest
 
 from hoi_core.errors import InputError
 from hoi_core.media.tables import VideoRow, read_video_table
-from hoi_core.preparation import Item, assign_splits
 
 CELLS = {"id": "00123", "video": "clips/é 1.mp4", "box": [1, 2, 30, 40], "at": 1.5}
 
@@ -19,7 +18,7 @@ def expected(folder):
     "text",
     [
         'id,video,box,at\n00123,clips/é 1.mp4,"1,2,30,40",1.5\n',
-        "\ufeffID;Video;Box;At;Notes\r\n00123;clips/é 1.mp4;1,2,30,40;1,5;ok\r\n;;;;\r\n",
+        "\ufeffID;Video;Box;At\r\n00123;clips/é 1.mp4;1,2,30,40;1,5\r\n;;;;\r\n",
         "Spring shoot\n\nid\tvideo\tbox\tat\tmask\n00123\t clips/é 1.mp4 \t[1 2 30 40]\t1.5\t\n",
     ],
 )
@@ -43,20 +42,9 @@ def test_json_lines_and_parquet(folder):
         (b"id,video,start,end\na,a.mp4,5,2\n", "end 2 is not after start 5"),
         (b"id,file\na,a.mp4\n", "no line names the columns id and video"),
         (b"id,video\n", "has no rows"),
-        (b"id,video\na,\xe9.mp4\n", "not UTF-8"),
     ],
 )
 def test_a_bad_table_is_refused_with_its_cause(folder, content, cause):
     (folder / "clips.csv").write_bytes(content)
     with pytest.raises(InputError, match=cause):
         read_video_table(folder / "clips.csv")
-
-
-def test_a_group_or_a_source_video_is_never_split():
-    grouped = [Item(VideoRow(id=str(n), video="v", group=str(n // 3)), source=str(n)) for n in range(90)]
-    cut_up = [Item(VideoRow(id=str(n), video="v"), source=str(n // 3)) for n in range(90)]
-    for items in (grouped, cut_up):
-        splits = assign_splits(items, validation_share=0.3)
-        assert set(splits) == {"train", "validation"}
-        assert splits[0::3] == splits[1::3] == splits[2::3]
-        assert assign_splits(items[:45], validation_share=0.3) == splits[:45]

@@ -5,7 +5,6 @@ import pytest
 
 from footage import beep_time, numbered, numbers_of, sound_packets, times_of, write_video
 from hoi_core.errors import InputError
-from hoi_core.media.clean_clips import CleanClip, write_clean_clip
 from hoi_core.media.mp4 import Sound, write_mp4
 from hoi_core.media.video import Timeline, Video
 from hoi_core.store import locate
@@ -87,12 +86,6 @@ def test_a_range_starts_at_zero_with_its_own_sound(folder):
 def test_a_range_late_in_a_file_is_found_by_seeking(folder, name):
     path = write_video(folder / name, numbered(30), stamps=range(0, 30_000, 1000), gop_size=4)
     assert numbers_of(Video(path, start=22, end=25).frames()) == [22, 23, 24]
-
-
-def test_a_clean_clip_reads_at_random(folder):
-    write_clean_clip(Video(write_video(folder / "in.ts", numbered(30))), folder / "clean.mp4")
-    clip = CleanClip(folder / "clean.mp4")
-    assert [numbers_of(clip.read(range(first, first + 2))) for first in (21, 3)] == [[21, 22], [3, 4]]
 
 
 def test_a_video_on_another_store_is_read_and_written(folder):

@@ -47,6 +47,7 @@ def write_mp4(
     crf: int = 16,
     key_interval: int = 60,
     comment: str = "",
+    threads: int = 0,
 ) -> None:
     """Streams one frame for each stamp of `timeline` into a file that appears only when it is whole."""
     frames = iter(frames)
@@ -59,6 +60,7 @@ def write_mp4(
         if comment:
             output.metadata["comment"] = comment
         stream = _add_video_stream(output, first, timeline, colour, {"crf": str(crf), "g": str(key_interval)})
+        stream.codec_context.thread_count = threads
         audio: Iterator[Any] = iter(())
         if sound:
             audio = _add_sound(output, stack.enter_context(open_container(sound.path, "audio file")), sound)

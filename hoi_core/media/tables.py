@@ -1,23 +1,44 @@
-"""Tables of videos, as CSV, JSON Lines or Parquet."""
+"""Tables of videos: the columns and what their cells may hold."""
 
-import csv
-import io
-import json
 import re
 from collections import Counter
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
-import pyarrow.parquet as pq
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from upath import UPath
 
 from hoi_core.errors import InputError, explain
-from hoi_core.store import locate, require_file
-from hoi_core.tracking.target import Target
+from hoi_core.media.reading import read_file
+from hoi_core.media.table_files import READERS, as_text
+from hoi_core.media.workbooks import Unreadable
+
+TABLE_SUFFIXES = tuple(READERS)
+CLOCK_TIME = re.compile(r"(?:(\d+):(?=[0-5]?\d:))?(\d+):([0-5]\d(?:[.,]\d+)?)")
 
 
-def _numbers(cell: Any) -> Any:
-    return re.split(r"[\s,;]+", cell.strip("[]() ")) if isinstance(cell, str) else cell
+def _numbers(count: int, cell: Any) -> Any:
+    if not isinstance(cell, str):
+        return cell
+    numbers = re.split(r"[\s,;]+", cell.strip("[]() "))
+    if len(numbers) != count:  # then some commas are decimal marks: 10,5 20,5
+        numbers = [number.replace(",", ".") for number in re.split(r",\s+|[\s;]+", cell.strip("[]() "))]
+    if len(numbers) != count:
+        raise ValueError(f"needs {count} numbers")
+    return numbers
+
+
+def _seconds(cell: Any) -> Any:
+    if not isinstance(cell, str):
+        return cell
+    if clock := CLOCK_TIME.fullmatch(cell):
+        return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
+        raise ValueError(f"could be {cell.replace(',', '.')} or {cell.replace(',', '')} seconds: write one of these")
+    try:
+        return float(cell.replace(",", "."))
+    except ValueError:
+        raise ValueError("needs seconds, such as 65.5, or a time, such as 1:05.5 or 0:01:05.5") from None
 
 
 def _split(cell: Any) -> Any:
@@ -29,14 +50,16 @@ class VideoRow(BaseModel):
 
     id: str
     video: str
-    box: Annotated[tuple[float, float, float, float] | None, BeforeValidator(_numbers)] = None
-    point: Annotated[tuple[float, float] | None, BeforeValidator(_numbers)] = None
+    box: Annotated[tuple[float, float, float, float] | None, BeforeValidator(partial(_numbers, 4))] = None
+    point: Annotated[tuple[float, float] | None, BeforeValidator(partial(_numbers, 2))] = None
     mask: str | None = None
-    at: float | None = None
-    start: Annotated[float, Field(ge=0)] = 0
-    end: float | None = None
+    text: str | None = None  # words that name the held object
+    at: Annotated[float | None, BeforeValidator(_seconds)] = None
+    start: Annotated[float, Field(ge=0), BeforeValidator(_seconds)] = 0
+    end: Annotated[float | None, BeforeValidator(_seconds)] = None
     group: str | None = None
     split: Annotated[Literal["train", "validation", "test"] | None, BeforeValidator(_split)] = None
+    extra: dict[str, str] = Field(default_factory=dict)  # the table's other columns, under their names as typed
 
     @model_validator(mode="after")
     def _ends_after_its_start(self) -> Self:
@@ -44,21 +67,27 @@ class VideoRow(BaseModel):
             raise ValueError(f"end {self.end:g} is not after start {self.start:g}")
         return self
 
-    def target(self) -> Target:
-        return Target(self.box, self.point, locate(self.mask) if self.mask else None, self.at)
+
+COLUMNS = VideoRow.model_fields.keys() - {"extra"}
 
 
 def read_video_table(path: UPath) -> list[VideoRow]:
     """Paths in the rows come back absolute; relative ones count from the table."""
+    if path.suffix.lower() not in READERS:
+        raise InputError(f"{path} is not a table ({', '.join(TABLE_SUFFIXES)})")
+    content = read_file(path, "table")
+    try:
+        numbered = list(READERS[path.suffix.lower()](content))
+    except ValueError as error:
+        raise InputError(f"table {path} cannot be read: {error}") from error
     rows = []
-    for number, cells in _read_cells(path):
-        for column in {"video", "mask"} & cells.keys():
-            if "://" not in (name := str(cells[column])):
-                cells[column] = str(path.parent / name)
+    for number, cells in numbered:
         try:
-            rows.append(VideoRow.model_validate(cells))
-        except ValidationError as error:
-            raise InputError(f"table {path}, row {number}: {explain(error)}") from error
+            if row := _row(cells, path.parent):
+                rows.append(row)
+        except ValueError as error:
+            cause = explain(error) if isinstance(error, ValidationError) else error
+            raise InputError(f"table {path}, row {number}: {cause}") from error
     if not rows:
         raise InputError(f"table {path} has no rows")
     repeated, count = Counter(row.id for row in rows).most_common(1)[0]
@@ -67,72 +96,30 @@ def read_video_table(path: UPath) -> list[VideoRow]:
     return rows
 
 
-def _read_cells(path: UPath) -> list[tuple[int, dict[str, Any]]]:
-    """Each row that is not blank, with its number, under lower-case names and without empty cells."""
-    readers = {".csv": _csv, ".tsv": _csv, ".jsonl": _json_lines, ".parquet": _parquet}
-    if path.suffix.lower() not in readers:
-        raise InputError(
-            f"{path} is not a table ({', '.join(readers)}). Each clip needs a row: id, video, and box, point or mask"
-        )
-    require_file(path, "table")
-    try:
-        numbered = readers[path.suffix.lower()](path.read_bytes())
-    except UnicodeDecodeError as error:
-        raise InputError(f"table {path} is not UTF-8: save it as 'CSV UTF-8'") from error
-    except (ValueError, csv.Error) as error:
-        raise InputError(f"table {path} cannot be read: {error}") from error
-    rows = []
-    for number, row in numbered:
-        tidy = {name.strip().lower(): cell.strip() if isinstance(cell, str) else cell for name, cell in row.items()}
-        if cells := {name: cell for name, cell in tidy.items() if cell not in (None, "") and cell == cell}:
-            rows.append((number, cells))
-    return rows
+def _row(cells: list[tuple[str, Any]], folder: UPath) -> VideoRow | None:
+    """None for a blank row."""
+    fields: dict[str, str] = {}
+    extra: dict[str, str] = {}
+    seen: Counter[str] = Counter()
+    for name, cell in cells:
+        column = name.lower()
+        if column not in COLUMNS:
+            seen[name] += 1
+            extra[name if seen[name] == 1 else f"{name} ({seen[name]})"] = as_text(cell)
+        elif column in fields:
+            raise ValueError(f"it has two columns named {column}")
+        elif isinstance(cell, Unreadable):
+            raise ValueError(f"{column}: {cell.cause}")
+        else:
+            fields[column] = as_text(cell)
+    fields = {column: text for column, text in fields.items() if text}
+    if not fields and not any(extra.values()):
+        return None
+    paths = {column: _absolute(fields[column], folder) for column in ("video", "mask") if column in fields}
+    return VideoRow.model_validate({**fields, **paths, "extra": extra})
 
 
-def _csv(content: bytes) -> list[tuple[int, dict[str, Any]]]:
-    """The header is the first line that names the columns id and video; it also shows the delimiter."""
-    lines = list(io.StringIO(content.decode("utf-8-sig"), newline=""))
-    for skipped, line in enumerate(lines):
-        for delimiter in ",;\t|":
-            header = [
-                name.strip().lower()
-                for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            ]
-            if {"id", "video"} <= set(header):
-                return _csv_rows(header, lines[skipped + 1 :], delimiter, first_number=skipped + 2)
-    raise ValueError("no line names the columns id and video")
-
-
-def _csv_rows(
-    header: list[str], lines: list[str], delimiter: str, first_number: int
-) -> list[tuple[int, dict[str, Any]]]:
-    if repeated := [name for name in VideoRow.model_fields if header.count(name) > 1]:
-        raise ValueError(f"it has two columns named {repeated[0]}")
-    rows = []
-    for number, cells in enumerate(
-        csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), first_number
-    ):
-        if any(cell.strip() for cell in cells[len(header) :]):
-            raise ValueError(f"row {number} has more cells than the header; a box needs quotes around it")
-        row = {name: cell for name, cell in zip(header, cells, strict=False) if name}
-        if delimiter == ";":  # spreadsheets use it where the comma is the decimal mark
-            row |= {name: row[name].replace(",", ".") for name in ("at", "start", "end") if name in row}
-        rows.append((number, row))
-    return rows
-
-
-def _json_lines(content: bytes) -> list[tuple[int, dict[str, Any]]]:
-    rows = []
-    for number, line in enumerate(content.splitlines(), 1):
-        try:
-            row = json.loads(line) if line.strip() else {}
-        except json.JSONDecodeError as error:
-            raise ValueError(f"line {number} is not JSON: {error.msg}") from error
-        if not isinstance(row, dict):
-            raise ValueError(f"line {number} is not a JSON object")
-        rows.append((number, row))
-    return rows
-
-
-def _parquet(content: bytes) -> list[tuple[int, dict[str, Any]]]:
-    return list(enumerate(pq.ParquetFile(io.BytesIO(content)).read().to_pylist(), 1))
+def _absolute(name: str, folder: UPath) -> str:
+    if re.match(r"[A-Za-z]:[\\/]|\\\\", name):
+        raise ValueError(f"{name} is a path on a Windows drive: write it relative to the table")
+    return name if "://" in name else str(folder / name.replace("\\", "/"))

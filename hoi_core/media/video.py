@@ -99,12 +99,14 @@ class Video:
     def __len__(self) -> int:
         return len(self.timeline.stamps)
 
-    def frames(self) -> Iterator[Frame]:
+    def frames(self, longest_side: int | None = None) -> Iterator[Frame]:
         """(H, W, 3) uint8, in display order."""
         with open_container(self.path, self._what) as container:
             decoded = (frame for frame in self._decode(container) if frame is not None)
             for frame in islice(decoded, self._skip, self._skip + len(self)):
                 width, height = self._stored_size
+                if longest_side and (scale := longest_side / max(width, height)) < 1:
+                    width, height = max(round(width * scale), 1), max(round(height * scale), 1)
                 rgb = frame.to_ndarray(width=width, height=height, format="rgb24", interpolation=EXACT, threads=1)
                 yield np.ascontiguousarray(np.rot90(rgb, self._quarter_turns))
 

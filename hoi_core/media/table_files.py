@@ -1,0 +1,113 @@
+"""Turns CSV, xlsx, JSON Lines and Parquet files into numbered rows of text."""
+
+import csv
+import io
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime, time, timedelta
+from typing import Any
+
+import ftfy
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hoi_core.media.workbooks import Unreadable, read_sheets
+
+Row = tuple[int, list[tuple[str, Any]]]  # its number in the file, and each cell under its column's name
+TIME_COLUMNS = ("at", "start", "end")
+NO_HEADER = "no line names the columns id and video"
+
+
+def as_text(cell: Any) -> str:
+    if isinstance(cell, Unreadable):
+        return cell.shown
+    if cell is None or cell != cell:
+        return ""
+    if isinstance(cell, float) and cell.is_integer():
+        return str(int(cell))
+    if isinstance(cell, list | dict):
+        return json.dumps(cell, ensure_ascii=False, default=str)
+    if isinstance(cell, timedelta):
+        return str(cell.total_seconds())
+    if isinstance(cell, datetime) and cell.time() == time():
+        return str(cell.date())
+    return cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell).strip()
+
+
+def _is_header(cells: Iterable[Any]) -> bool:
+    return {"id", "video"} <= {as_text(cell).lower() for cell in cells}
+
+
+def _under_header(lines: Iterable[Sequence[Any]], header_number: int) -> Iterator[Row]:
+    lines = iter(lines)
+    header = [as_text(name) for name in next(lines)]
+    for number, cells in enumerate(lines, header_number + 1):
+        if any(map(as_text, cells[len(header) :])):
+            raise ValueError(f"row {number} has more cells than the header; a box needs quotes around it")
+        if not _is_header(cells):  # tables that were joined repeat it
+            yield number, [(name, cell) for name, cell in zip(header, cells, strict=False) if name]
+
+
+def _lines(content: bytes) -> list[str]:
+    text, _ = ftfy.guess_bytes(content)
+    return list(io.StringIO(text.removeprefix("\ufeff"), newline=""))
+
+
+def _csv(content: bytes) -> Iterator[Row]:
+    """The header is the first line that names the columns id and video; it also shows the delimiter."""
+    lines = _lines(content)
+    for skipped, line in enumerate(lines):
+        for delimiter in ",;\t|":
+            if _is_header(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])):
+                reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True, strict=True)
+                try:
+                    rows = _under_header(reader, skipped + 1)
+                    yield from map(_with_decimal_points, rows) if delimiter == ";" else rows
+                except csv.Error as error:
+                    raise ValueError(f"line {skipped + reader.line_num} has a stray quote: {error}") from error
+                return
+    raise ValueError(NO_HEADER)
+
+
+def _with_decimal_points(row: Row) -> Row:
+    """Spreadsheets put semicolons between cells where the comma is the decimal mark."""
+    number, cells = row
+    return number, [(name, cell.replace(",", ".") if name.lower() in TIME_COLUMNS else cell) for name, cell in cells]
+
+
+def _xlsx(content: bytes) -> Iterator[Row]:
+    for lines in read_sheets(content):
+        for skipped, line in enumerate(lines):
+            if _is_header(line):
+                return _under_header(lines[skipped:], skipped + 1)
+    raise ValueError(NO_HEADER)
+
+
+def _json_lines(content: bytes) -> Iterator[Row]:
+    for number, line in enumerate(_lines(content), 1):
+        try:
+            row = json.loads(line) if line.strip() else {}
+        except json.JSONDecodeError as error:
+            raise ValueError(f"line {number} is not JSON: {error.msg}") from error
+        if not isinstance(row, dict):
+            raise ValueError(f"line {number} is not a JSON object")
+        yield number, [(name.strip(), cell) for name, cell in row.items()]
+
+
+def _parquet(content: bytes) -> Iterator[Row]:
+    try:
+        rows = pq.ParquetFile(io.BytesIO(content)).read().to_pylist()
+    except (OSError, pa.ArrowException) as error:
+        raise ValueError("it is damaged or not Parquet") from error
+    return ((number, [(name.strip(), cell) for name, cell in row.items()]) for number, row in enumerate(rows, 1))
+
+
+# Each raises ValueError with the cause.
+READERS: dict[str, Callable[[bytes], Iterator[Row]]] = {
+    ".csv": _csv,
+    ".tsv": _csv,
+    ".txt": _csv,  # Excel's "Unicode Text"
+    ".xlsx": _xlsx,
+    ".jsonl": _json_lines,
+    ".parquet": _parquet,
+}
