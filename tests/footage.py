@@ -20,22 +20,44 @@ def numbers_of(frames):
     return [round(frame[len(frame) // 2, frame.shape[1] // 2].mean() / 8) for frame in frames]
 
 
-def write_video(path, frames, stamps=None, codec="libx264", sound=None, rotation=0, pixel_format="yuv420p", **context):
-    """`stamps` are in milliseconds. The sound is silent but for a beep from 0.4 to 0.5 s."""
+def noisy(count):
+    """Numbered frames that compress to about the same size each, so that a share of the bytes is a share of them."""
+    frames = numbered(count)
+    frames[:, 32:] = np.random.default_rng(0).integers(256, size=frames[:, 32:].shape)
+    return frames
+
+
+def write_video(
+    path,
+    frames,
+    stamps=None,
+    codec="libx264",
+    sound=None,
+    rotation=0,
+    pixel_format="yuv420p",
+    mirror=None,
+    layout="mono",
+    muxer=None,
+    **context,
+):
+    """`stamps` are in milliseconds. The sound is silent but for a beep from 0.4 to 0.5 s.
+
+    `mirror` is "hflip" or "vflip", after the rotation. `muxer` holds the container's options.
+    """
     stamps = stamps or range(0, 40 * len(frames), 40)
-    with av.open(str(path), "w") as output:
+    with av.open(str(path), "w", container_options=muxer or {}) as output:
         stream = output.add_stream(codec, rate=25, options={"crf": "8"} if codec.startswith("libx26") else {})
         stream.height, stream.width = frames[0].shape[:2]
         stream.pix_fmt, stream.codec_context.time_base = pixel_format, MILLISECOND
         for name, value in context.items():
             setattr(stream.codec_context, name, value)
-        if rotation:
-            stream.set_display_rotation(rotation)
-        audio = output.add_stream(sound, rate=48000, layout="mono") if sound else None
+        if rotation or mirror:
+            stream.set_display_rotation(rotation, **({mirror: True} if mirror else {}))
+        audio = output.add_stream(sound, 48000, {"strict": "experimental"}, layout=layout) if sound else None
         for stamp, rgb in zip(stamps, frames, strict=True):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(rgb), format="rgb24").reformat(
                 format=pixel_format,
-                dst_colorspace="ITU709" if context.get("colorspace") == 1 else "ITU601",
+                dst_colorspace={1: "ITU709", 9: "BT2020"}.get(context.get("colorspace"), "ITU601"),
                 dst_color_range=context.get("color_range", 1),
             )
             frame.pts, frame.time_base = stamp, MILLISECOND
@@ -44,10 +66,26 @@ def write_video(path, frames, stamps=None, codec="libx264", sound=None, rotation
         if audio:
             seconds = np.arange(48 * (stamps[-1] + 40)) / 48000
             wave = 0.5 * np.sin(2 * np.pi * 880 * seconds) * (np.abs(seconds - 0.45) < 0.05)
-            samples = av.AudioFrame.from_ndarray(wave[None].astype(np.float32), format="fltp", layout="mono")
+            waves = np.tile(wave.astype(np.float32), (av.AudioLayout(layout).nb_channels, 1))
+            samples = av.AudioFrame.from_ndarray(waves, format="fltp", layout=layout)
             samples.sample_rate, samples.pts, samples.time_base = 48000, 0, Fraction(1, 48000)
             output.mux(audio.encode(samples))
             output.mux(audio.encode(None))
+    return path
+
+
+def remux(source, path, shift=0, edit=bytes):
+    """Copies the packets `shift` seconds later, those of the video through `edit`. MP4 hides what falls before 0."""
+    with av.open(str(source)) as container, av.open(str(path), "w") as output:
+        copies = [output.add_stream_from_template(stream) for stream in container.streams]
+        for packet in container.demux():
+            if packet.size:
+                copy = av.Packet(edit(bytes(packet)) if packet.stream.type == "video" else bytes(packet))
+                ticks = round(shift / packet.time_base)
+                copy.pts, copy.dts, copy.duration = packet.pts + ticks, packet.dts + ticks, packet.duration
+                copy.time_base, copy.is_keyframe = packet.time_base, packet.is_keyframe
+                copy.stream = copies[packet.stream.index]
+                output.mux(copy)
     return path
 
 

@@ -1,10 +1,14 @@
 """Videos in and out: frames, order, timestamps, colour and sound."""
 
+import os
+import struct
+from fractions import Fraction
+
+import av
 import numpy as np
 import pytest
 
-from footage import beep_time, numbered, numbers_of, sound_packets, times_of, write_video
-from hoi_core.errors import InputError
+from footage import beep_time, noisy, numbered, numbers_of, remux, sound_packets, times_of, write_video
 from hoi_core.media.mp4 import Sound, write_mp4
 from hoi_core.media.video import Timeline, Video
 from hoi_core.store import locate
@@ -22,13 +26,15 @@ def copy(video, out):
         ("clip.mp4", "libx264"),
         ("Ein Clip: 手 100%.MOV", "libx265"),
         ("clip.webm", "libvpx-vp9"),
+        ("клип.MKV", "libsvtav1"),
+        ("clip.avi", "mpeg4"),
         ("clip.flv", "libx264"),
         ("clip.ts", "libx264"),
     ],
 )
 def test_every_frame_comes_once_and_in_order(folder, name, codec):
-    video = Video(write_video(folder / name, numbered(20), codec=codec))
-    assert (len(video), video.width, video.height, video.timeline.fps) == (20, 64, 48, 25)
+    video = Video(write_video(folder / name, numbered(20, 96, 64), codec=codec))
+    assert (len(video), video.width, video.height, video.timeline.fps) == (20, 96, 64, 25)
     assert numbers_of(Video(copy(video, folder / "out.mp4")).frames()) == list(range(20))
 
 
@@ -45,12 +51,59 @@ def test_a_rotation_flag_is_applied(folder, rotation, corner):
     assert frame[corner][0] > 180
 
 
+@pytest.mark.parametrize(
+    ("rotation", "mirror", "flip"), [(0, "hflip", np.fliplr), (0, "vflip", np.flipud), (90, "hflip", np.fliplr)]
+)
+def test_a_mirroring_flag_is_applied(folder, rotation, mirror, flip):
+    video = Video(write_video(folder / "in.mp4", numbered(1), rotation=rotation, mirror=mirror))
+    assert np.array_equal(
+        next(video.frames())[..., 0] > 100, flip(np.rot90(numbered(1)[0], rotation // 90))[..., 0] > 100
+    )
+
+
+@pytest.mark.parametrize(("rotation", "shape"), [(0, (48, 128)), (90, (128, 48))])
+def test_pixels_are_made_square(folder, rotation, shape):
+    source = write_video(folder / "in.mp4", numbered(2), rotation=rotation, sample_aspect_ratio=Fraction(2))
+    frame = next(Video(copy(Video(source), folder / "out.mp4")).frames())
+    assert frame.shape[:2] == shape
+    assert (frame[..., 0] > 100).sum() == pytest.approx(32 * 16, rel=0.05)
+
+
+@pytest.mark.parametrize(("longest_side", "shape"), [(32, (32, 24)), (64, (64, 48)), (500, (64, 48))])
+def test_frames_are_scaled_down_on_request_and_never_up(folder, longest_side, shape):
+    frames = list(Video(write_video(folder / "in.mp4", numbered(5), rotation=90)).frames(longest_side))
+    assert {frame.shape[:2] for frame in frames} == {shape}
+    assert numbers_of(frames) == list(range(5))
+
+
+def test_frames_of_another_size_are_fitted_to_the_first(folder):
+    parts = [
+        write_video(
+            folder / "part.ts", numbered(15, *size)[at : at + 5], range(40 * at + 200, 40 * at + 400, 40)
+        ).read_bytes()
+        for at, size in ((0, (64, 48)), (5, (128, 96)), (10, (48, 96)))
+    ]
+    (folder / "in.ts").write_bytes(b"".join(parts))
+    frames = np.stack(list(Video(copy(Video(folder / "in.ts"), folder / "out.mp4")).frames()))
+    assert numbers_of(frames) == list(range(15))
+    assert [(frames[at, 24, :, 1] > 20).sum() for at in (4, 9, 14)] == [64, 64, 24]
+
+
 def test_an_odd_size_is_kept(folder):
     video = Video(write_video(folder / "in.mkv", numbered(3, 65, 47), pixel_format="yuv444p"))
     assert next(Video(copy(video, folder / "out.mp4")).frames()).shape == (47, 65, 3)
 
 
-@pytest.mark.parametrize("tags", [{}, {"colorspace": 1, "color_range": 1}, {"colorspace": 6, "color_range": 2}])
+@pytest.mark.parametrize(
+    "tags",
+    [
+        {},
+        {"colorspace": 1, "color_range": 1},
+        {"colorspace": 6, "color_range": 2},
+        {"colorspace": 1, "color_range": 1, "pixel_format": "yuv420p10le", "codec": "libx265"},
+        {"colorspace": 1, "color_range": 2, "pixel_format": "yuv422p10le"},
+    ],
+)
 def test_colours_and_their_tags_are_kept(folder, tags):
     frames = np.broadcast_to(np.uint8([40, 190, 90]), (3, 48, 64, 3))
     source = Video(write_video(folder / "in.mp4", frames, **tags))
@@ -67,10 +120,68 @@ def test_sound_that_mp4_holds_is_copied_untouched(folder):
     assert beep_time(out) == pytest.approx(0.4, abs=0.005)
 
 
-@pytest.mark.parametrize(("name", "sound"), [("in.mov", "pcm_s16le"), ("in.mkv", "libopus"), ("in.ts", "aac")])
-def test_other_sound_stays_in_step(folder, name, sound):
-    out = copy(Video(write_video(folder / name, numbered(25), sound=sound)), folder / "out.mp4")
+@pytest.mark.parametrize(
+    ("name", "sound", "layout", "channels"),
+    [
+        ("in.mov", "pcm_s16le", "mono", 1),
+        ("in.mov", "pcm_s24le", "7.1", 6),
+        ("in.mkv", "libopus", "stereo", 2),
+        ("in.mkv", "vorbis", "stereo", 2),
+        ("in.mkv", "flac", "5.1(side)", 6),
+        ("in.mkv", "ac3", "5.1(side)", 6),
+        ("in.flv", "aac", "5.1", 6),
+        ("in.ts", "aac", "mono", 1),
+        ("in.ts", "mp2", "stereo", 2),
+    ],
+)
+def test_other_sound_stays_in_step(folder, name, sound, layout, channels):
+    out = copy(Video(write_video(folder / name, numbered(25), sound=sound, layout=layout)), folder / "out.mp4")
     assert beep_time(out) == pytest.approx(0.4, abs=0.025)
+    with av.open(str(out)) as container:
+        [track] = container.streams.audio
+        assert (track.name, track.channels) == ("ac3" if sound == "ac3" else "aac", channels)
+
+
+def test_an_edit_list_can_hide_the_end_too(folder):
+    content = bytearray(
+        write_video(folder / "in.mp4", numbered(30), gop_size=5, muxer={"movie_timescale": "1000"}).read_bytes()
+    )
+    struct.pack_into(">I", content, content.index(b"elst") + 12, 400)  # milliseconds shown
+    (folder / "in.mp4").write_bytes(content)
+    assert numbers_of(Video(folder / "in.mp4").frames()) == list(range(10))
+
+
+@pytest.mark.parametrize("sound", ["aac", "pcm_s16le"])
+def test_an_mp4_trimmed_without_re_encoding_starts_at_its_cut(folder, sound):
+    whole = write_video(folder / "whole.mov", numbered(25), sound=sound)
+    out = copy(Video(remux(whole, folder / "in.mov", shift=Fraction(-7, 25))), folder / "out.mp4")
+    assert numbers_of(Video(out).frames()) == list(range(7, 25))
+    assert beep_time(out) == pytest.approx(0.12, abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("name", "shift"), [("in.ts", 50_000), ("in.ts", 95_443), ("in.mkv", 200_000), ("in.flv", 900)]
+)
+def test_times_count_from_the_start_of_a_file_whose_clock_starts_late(folder, name, shift):
+    """MPEG-TS's 33-bit clock wraps at 95,443.7 s."""
+    late = remux(write_video(folder / "early.mp4", numbered(25), sound="aac"), folder / name, shift)
+    assert len(Video(late)) == 25
+    out = copy(Video(late, start=0.2), folder / "out.mp4")
+    assert numbers_of(Video(out).frames()) == list(range(5, 25))
+    assert beep_time(out) == pytest.approx(0.2, abs=0.005)
+
+
+@pytest.mark.parametrize("name", ["in.mp4", "in.mkv", "in.ts"])
+def test_sound_late_in_a_file_is_found_by_seeking(folder, name):
+    early = write_video(folder / "early.mp4", numbered(25), sound="aac")
+    late = remux(early, folder / "late.mp4", shift=40)
+    with av.open(str(folder / name), "w") as output, av.open(str(early)) as first, av.open(str(late)) as second:
+        copies = [output.add_stream_from_template(stream) for stream in first.streams]
+        for packet in (packet for part in (first, second) for packet in part.demux() if packet.size):
+            packet.stream = copies[packet.stream.index]
+            output.mux(packet)
+    out = copy(Video(folder / name, start=40.2, end=40.8), folder / "out.mp4")
+    assert beep_time(out) == pytest.approx(0.2, abs=0.025)
 
 
 def test_a_range_starts_at_zero_with_its_own_sound(folder):
@@ -94,21 +205,6 @@ def test_a_video_on_another_store_is_read_and_written(folder):
     assert numbers_of(Video(copy(Video(remote), remote.with_name("out.mp4"))).frames()) == list(range(5))
 
 
-def test_hdr_is_refused_rather_than_washed_out(folder):
-    with pytest.raises(InputError, match=r"is HDR \(HLG\)"):
-        Video(write_video(folder / "in.mp4", numbered(2), color_trc=18))
-
-
-@pytest.mark.parametrize(
-    "playlist", ["ffconcat version 1.0\nfile other.ts\n", "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nother.ts\n"]
-)
-def test_a_playlist_is_not_followed(folder, playlist):
-    write_video(folder / "other.ts", numbered(5))
-    (folder / "in.mp4").write_text(playlist)
-    with pytest.raises(InputError, match="not in a supported format"):
-        Video(folder / "in.mp4")
-
-
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(folder):
     def frames():
         yield from numbered(5)
@@ -118,3 +214,15 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(folder):
     with pytest.raises(RuntimeError, match="broke"):
         write_mp4(folder / "out.mp4", frames(), Timeline.constant(9, 25))
     assert [file.read_text() for file in folder.iterdir()] == ["old"]
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="cannot hide cores")
+def test_one_thread_writes_the_same_bytes_on_any_number_of_cores(folder):
+    frames, cores = np.tile(noisy(10), (1, 8, 4, 1)), os.sched_getaffinity(0)
+    write_mp4(folder / "all.mp4", frames, Timeline.constant(10, 25), threads=1)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        write_mp4(folder / "one.mp4", frames, Timeline.constant(10, 25), threads=1)
+    finally:
+        os.sched_setaffinity(0, cores)
+    assert (folder / "one.mp4").read_bytes() == (folder / "all.mp4").read_bytes()

@@ -2,40 +2,26 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
 from fractions import Fraction
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import av
-from av.container import InputContainer, OutputContainer
-from av.video.reformatter import ColorRange, Colorspace
+from av.container import OutputContainer
+from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 from upath import UPath
 
 from hoi_core.arrays import Frame
-from hoi_core.errors import InputError
-from hoi_core.media.video import EXACT, ColourTags, Timeline, open_container
+from hoi_core.media.containers import open_container
+from hoi_core.media.picture import EXACT
+from hoi_core.media.sound import Sound, add_sound
+from hoi_core.media.video import ColourTags, Timeline
 from hoi_core.store import staged
 
-PLAYABLE_IN_MP4 = {"aac", "mp3", "ac3", "eac3", "alac"}
+__all__ = ["Sound", "write_mp4"]
+
 # H.273 matrix -> swscale's table. FFmpeg decodes an untagged file as BT.601, so we encode it that way too.
 MATRICES = {1: Colorspace.ITU709, 4: Colorspace.FCC, 7: Colorspace.SMPTE240M, 9: Colorspace.BT2020}
-
-
-@dataclass(frozen=True)
-class Sound:
-    """The audio streams of `path`, from `begin` (on that file's clock) for at most `length` seconds."""
-
-    path: UPath
-    begin: Fraction
-    length: Fraction | None = None
-
-    @classmethod
-    def from_file(cls, path: UPath, length: Fraction) -> "Sound":
-        with open_container(path, "audio file") as container:
-            if not container.streams.audio:
-                raise InputError(f"audio file {path} has no sound")
-            return cls(path, Fraction(container.start_time or 0, av.time_base), length)
 
 
 def write_mp4(
@@ -49,7 +35,10 @@ def write_mp4(
     comment: str = "",
     threads: int = 0,
 ) -> None:
-    """Streams one frame for each stamp of `timeline` into a file that appears only when it is whole."""
+    """Streams one frame for each stamp of `timeline` into a file that appears only when it is whole.
+
+    With `threads` at 1, the bytes do not depend on the number of cores; at 0, FFmpeg uses them all.
+    """
     frames = iter(frames)
     first = next(frames)
     with ExitStack() as stack:
@@ -63,18 +52,18 @@ def write_mp4(
         stream.codec_context.thread_count = threads
         audio: Iterator[Any] = iter(())
         if sound:
-            audio = _add_sound(output, stack.enter_context(open_container(sound.path, "audio file")), sound)
-        ends = (*timeline.stamps[1:], timeline.stamps[-1] + timeline.last_duration)
-        durations = {stamp: end - stamp for stamp, end in zip(timeline.stamps, ends, strict=True)}
+            audio = add_sound(output, stack.enter_context(open_container(sound.path, "audio file")), sound)
+        edges = chain(timeline.stamps, [timeline.stamps[-1] + timeline.last_duration])
+        durations = (end - stamp for stamp, end in pairwise(edges))  # without B-frames, packets keep this order
 
         def encode(frame: av.VideoFrame | None) -> None:
             for packet in stream.encode(frame):
-                packet.duration = durations[round(packet.pts * packet.time_base / timeline.time_base)]
+                packet.duration = round(next(durations) * timeline.time_base / packet.time_base)
                 output.mux(packet)
 
-        sound_time = Fraction(-1)
+        sound_time, scaler = Fraction(-1), VideoReformatter()
         for stamp, rgb in zip(timeline.stamps, chain([first], frames), strict=True):
-            frame = _to_yuv(rgb, stream.pix_fmt, colour)
+            frame = _to_yuv(scaler, rgb, stream.pix_fmt, colour)
             frame.pts, frame.time_base = stamp, timeline.time_base
             encode(frame)
             while sound_time < stamp * timeline.time_base and (packet := next(audio, None)) is not None:
@@ -100,47 +89,12 @@ def _add_video_stream(
     return stream
 
 
-def _to_yuv(rgb: Frame, pixel_format: str, colour: ColourTags) -> av.VideoFrame:
-    return av.VideoFrame.from_ndarray(rgb, format="rgb24").reformat(
+def _to_yuv(scaler: VideoReformatter, rgb: Frame, pixel_format: str, colour: ColourTags) -> av.VideoFrame:
+    return scaler.reformat(
+        av.VideoFrame.from_ndarray(rgb, format="rgb24"),
         format=pixel_format,
         dst_colorspace=MATRICES.get(colour.matrix, Colorspace.ITU601),
         dst_color_range=ColorRange.JPEG if colour.range == ColorRange.JPEG else ColorRange.MPEG,
         interpolation=EXACT,
         threads=1,
     )
-
-
-def _add_sound(output: OutputContainer, source: InputContainer, sound: Sound) -> Iterator[Any]:
-    """Adds the streams now; their packets come lazily, so that they interleave with the frames."""
-    copies, encoders = {}, {}
-    for stream in source.streams.audio:
-        if stream.codec_context is None:  # no decoder, as for phones' spatial twin of the stereo track
-            continue
-        if stream.codec_context.codec.canonical_name in PLAYABLE_IN_MP4:
-            copies[stream.index] = output.add_stream_from_template(stream, opaque=True)
-        else:
-            encoders[stream.index] = output.add_stream("aac", rate=48000, layout=f"{stream.channels}c")
-
-    def packets() -> Iterator[Any]:
-        packet: Any
-        for packet in source.demux([source.streams[index] for index in (*copies, *encoders)]):
-            if packet.pts is None:
-                continue
-            shift = round(sound.begin / packet.time_base)
-            time = (packet.pts - shift) * packet.time_base
-            # A tenth of a second before zero primes the decoder; MP4's edit list hides it.
-            if time < -0.1 or (sound.length is not None and time >= sound.length):
-                continue
-            index = packet.stream.index
-            if index in copies:
-                packet.pts = packet.dts = packet.pts - shift
-                packet.stream = copies[index]
-                yield packet
-            else:
-                for samples in packet.decode():
-                    samples.pts -= shift
-                    yield from encoders[index].encode(samples)
-        for encoder in encoders.values():
-            yield from encoder.encode(None)
-
-    return packets() if copies or encoders else iter(())

@@ -1,8 +1,9 @@
 """Reads users' videos with PyAV, a frame at a time, as a player would show them."""
 
-import logging
+import math
+from array import array
+from bisect import bisect_left
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import islice
@@ -11,32 +12,20 @@ from typing import Any
 import av
 import numpy as np
 from av.container import InputContainer
-from av.video.reformatter import Interpolation
 from upath import UPath
 
-from hoi_core.arrays import Frame
+from hoi_core.arrays import Array, Frame
 from hoi_core.errors import InputError
-from hoi_core.store import require_file
+from hoi_core.media.colour import ColourTags
+from hoi_core.media.containers import demux, open_container, video_stream
+from hoi_core.media.limits import MAX_FRAMES, MAX_HOURS
+from hoi_core.media.losses import Losses
+from hoi_core.media.picture import Picture, check_frame_size
 
-log = logging.getLogger(__name__)
+__all__ = ["ColourTags", "Timeline", "Video"]
 
-# Playlists (HLS, concat) are left out: they would make FFmpeg open other files and URLs.
-CONTAINERS = "mov,matroska,flv,mpegts,mpeg,avi,ogg,asf,mxf,gif,wav,mp3,aac,flac,aiff"
-# swscale's fast default darkens every round trip through RGB by a level or two.
-EXACT = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
-HDR_TRANSFERS = {16: "PQ", 18: "HLG"}
 SEEK_LEAD = 15  # seconds; MPEG-TS seeks land between key frames
 REORDER_SPAN = 1  # seconds by which stamps can be out of order
-
-
-@dataclass(frozen=True)
-class ColourTags:
-    """FFmpeg's numbers (ITU-T H.273); the defaults are BT.709 in limited range."""
-
-    matrix: int = 1
-    range: int = 1
-    primaries: int = 1
-    transfer: int = 1
 
 
 @dataclass(frozen=True)
@@ -60,114 +49,137 @@ class Timeline:
         return len(self.stamps) / float(self.end - self.stamps[0] * self.time_base)
 
 
-@contextmanager
-def open_container(path: UPath, what: str) -> Iterator[InputContainer]:
-    require_file(path, what)
-    with path.open("rb") as reader:
-        try:
-            container = av.open(reader, "r", options={"format_whitelist": CONTAINERS}, metadata_errors="replace")
-        except (av.FFmpegError, OSError) as error:
-            raise InputError(f"{what} {path} is damaged or not in a supported format") from error
-        with container:
-            yield container
-
-
 class Video:
-    """The frames of a file from `start` up to `end` seconds: upright, with square pixels, in RGB.
+    """The frames of a file from `start` up to `end` seconds: upright, with square pixels, in SDR RGB.
 
     Opening decodes the range once, since headers misstate the number of frames.
     """
 
     def __init__(self, path: UPath, start: float = 0, end: float | None = None, what: str = "video") -> None:
         self.path, self.start, self.end, self._what = path, start, end, what
+        self._name = f"{what} {path}"
         with open_container(path, what) as container:
-            stream = self._stream(container)
+            stream = video_stream(container, self._name)
+            self._check_header(container, stream)
             time_base = Fraction(stream.time_base)
             file_start = round(Fraction(container.start_time or 0, av.time_base) / time_base)
-            stamps, duration = self._scan(container, file_start)
-        first = file_start + round(start / time_base)
-        self._skip = sum(stamp < first for stamp in stamps) if start else 0
-        stamps = [s for s in stamps[self._skip :] if end is None or s < file_start + round(end / time_base)]
-        if not stamps:
-            where = f" from {start:g} s to {'its end' if end is None else f'{end:g} s'}" if start or end else ""
-            raise InputError(f"{what} {path} has no frames{where}")
-        origin = stamps[0] if start else min(file_start, stamps[0])
+            stamps, duration = self._scan(container, stream, file_start)
+            self._skip = bisect_left(stamps, file_start + round(start / time_base)) if start else 0
+            stop = len(stamps) if end is None else bisect_left(stamps, file_start + round(end / time_base))
+            if stop <= self._skip:
+                raise InputError(f"{self._name} has no frames{self._where_empty(container)}")
+        origin = int(stamps[self._skip] if start else min(file_start, stamps[0]))
         self.origin = origin * time_base  # the file's clock at our time zero
         self._lead = float((origin - file_start) * time_base)
-        self.timeline = Timeline(time_base, tuple(stamp - origin for stamp in stamps), duration)
+        self.timeline = Timeline(time_base, tuple(int(s) - origin for s in stamps[self._skip : stop]), duration)
+        self.width, self.height, self.colour = self._picture.width, self._picture.height, self._picture.colour
 
     def __len__(self) -> int:
         return len(self.timeline.stamps)
 
     def frames(self, longest_side: int | None = None) -> Iterator[Frame]:
-        """(H, W, 3) uint8, in display order."""
+        """(H, W, 3) uint8, in display order; scaled down, if they are larger, to `longest_side`."""
+        count = 0
         with open_container(self.path, self._what) as container:
-            decoded = (frame for frame in self._decode(container) if frame is not None)
-            for frame in islice(decoded, self._skip, self._skip + len(self)):
-                width, height = self._stored_size
-                if longest_side and (scale := longest_side / max(width, height)) < 1:
-                    width, height = max(round(width * scale), 1), max(round(height * scale), 1)
-                rgb = frame.to_ndarray(width=width, height=height, format="rgb24", interpolation=EXACT, threads=1)
-                yield np.ascontiguousarray(np.rot90(rgb, self._quarter_turns))
+            stream = video_stream(container, self._name)
+            packets = self._packets(container, stream)
+            decoded = (frame for packet in packets for frame in self._decode(packet) or ())
+            for rgb in self._picture.show(islice(decoded, self._skip, self._skip + len(self)), stream, longest_side):
+                count += 1
+                yield rgb
+            if count < len(self):
+                raise InputError(f"{self._name} changed while it was read: {count} frames are left of {len(self)}")
+
+    def time_of(self, index: int) -> float:
+        """When a frame appears, in seconds after the file begins."""
+        return max(self._lead + float(self.timeline.stamps[index] * self.timeline.time_base), self.start)
 
     def frame_at(self, seconds: float) -> int:
         """The index of the frame on screen `seconds` after the file begins."""
-        times = np.array(self.timeline.stamps) * float(self.timeline.time_base) + self._lead
         last = float(self.timeline.end) + self._lead
         if not self.start <= seconds < last:
             raise InputError(f"time {seconds:g} s is outside {self.path}, read from {self.start:g} s to {last:.2f} s")
-        return max(int(np.searchsorted(times, seconds + 1e-3)) - 1, 0)
+        return max(bisect_left(self.timeline.stamps, (seconds + 1e-3 - self._lead) / self.timeline.time_base) - 1, 0)
 
-    def _stream(self, container: InputContainer) -> Any:
-        for stream in container.streams.video:
-            if not stream.disposition & av.stream.Disposition.attached_pic:
-                return stream
-        raise InputError(f"{self._what} {self.path} has no video stream")
+    def _check_header(self, container: InputContainer, stream: Any) -> None:
+        check_frame_size(stream.codec_context.width, stream.codec_context.height, self._name)
+        stated = (container.duration or 0) / av.time_base
+        if container.format.name.startswith("matroska"):  # it states when it ends, and its clock may start late
+            stated -= (container.start_time or 0) / av.time_base
+        self._check_length(min(stated, self.end or stated) - self.start, frames=0)
 
-    def _decode(self, container: InputContainer) -> Iterator[av.VideoFrame | None]:
-        """Frames from shortly before `start`, and None for each packet that does not decode."""
-        stream = self._stream(container)
-        if self.start > SEEK_LEAD:
-            container.seek((container.start_time or 0) + round((self.start - SEEK_LEAD) * av.time_base))
+    def _check_length(self, seconds: float, frames: int) -> None:
+        if seconds > 3600 * MAX_HOURS or frames > MAX_FRAMES:
+            limit = f"{MAX_FRAMES:,} frames" if frames > MAX_FRAMES else f"{MAX_HOURS} hours"
+            raise InputError(f"{self._name} is longer than the limit of {limit}: give a start and an end")
+
+    def _where_empty(self, container: InputContainer) -> str:
+        if self.start or self.end:
+            return f" from {self.start:g} s to {'its end' if self.end is None else f'{self.end:g} s'}"
+        if container.format.name.startswith("mov"):
+            return ": it is damaged, or only refers to other files, which are not read"
+        return ""
+
+    def _packets(self, container: InputContainer, *streams: Any) -> Iterator[Any]:
+        """From shortly before `start`."""
         try:
-            for packet in container.demux(stream):
-                try:
-                    yield from packet.decode()
-                except av.InvalidDataError:
-                    yield None
+            if self.start > SEEK_LEAD:
+                container.seek((container.start_time or 0) + round((self.start - SEEK_LEAD) * av.time_base))
+            yield from demux(container, *streams)
         except av.FFmpegError as error:
-            raise InputError(f"{self._what} {self.path} cannot be decoded: {error.strerror}") from error
+            raise InputError(f"{self._name} is damaged: {error.strerror}") from error
 
-    def _scan(self, container: InputContainer, file_start: int) -> tuple[list[int], int]:
-        """Every frame's stamp, strictly rising, and the last frame's duration."""
-        stream = self._stream(container)
+    def _decode(self, packet: Any) -> list[av.VideoFrame] | None:
+        """None for a packet that does not decode."""
+        try:
+            frames: list[av.VideoFrame] = packet.decode()
+        except MemoryError:  # the machine's trouble, not the file's
+            raise
+        except av.FFmpegError:
+            return None
+        for frame in frames:
+            check_frame_size(frame.width, frame.height, self._name)
+        return frames
+
+    def _scan(self, container: InputContainer, stream: Any, file_start: int) -> tuple[Array, int]:
+        """(N,) int64: every frame's stamp, strictly rising. And the last frame's duration."""
+        stream.codec_context.options = {"skip_loop_filter": "all"}  # nobody sees these pixels
+        tick = float(stream.time_base)
         step = max(round(1 / ((stream.guessed_rate or 25) * stream.time_base)), 1)
-        stamps: list[int] = []
-        damaged, duration = 0, step
-        for frame in self._decode(container):
-            if frame is None:
-                damaged += 1
+        losses = Losses(container, stream, self._name, step * tick, seeks=self.start > SEEK_LEAD)
+        stamps, duration, seconds, interlaced = array("q"), step, 0.0, False
+        for packet in self._packets(container):
+            losses.see(packet)
+            if packet.stream.index != stream.index:
                 continue
-            if not stamps:
-                self._describe(frame, stream.sample_aspect_ratio or 1)
-            stamps.append(frame.pts if frame.pts is not None else (stamps[-1] + step if stamps else file_start))
-            duration = frame.duration or step
-            if self.end is not None and (stamps[-1] - file_start) * stream.time_base > self.end + REORDER_SPAN:
+            restarts = losses.clock_restarts(packet)
+            frames = stream.decode(None) if restarts else self._decode(packet)
+            for frame in frames or ():
+                if not stamps:
+                    self._picture = Picture(frame, stream, self._name)
+                stamps.append(frame.pts if frame.pts is not None else (stamps[-1] + step if stamps else file_start))
+                duration, seconds = frame.duration or step, (stamps[-1] - file_start) * tick
+                interlaced |= frame.interlaced_frame
+            if self.start <= seconds <= (self.end or seconds) and (stamps or not losses.may_lack_key_frame):
+                losses.damaged += 1 if frames is None else sum(frame.is_corrupt for frame in frames)
+            self._check_length(min(seconds, self.end or seconds) - self.start, len(stamps))
+            if self.end is not None and seconds + duration * tick > self.end + (-tick if restarts else REORDER_SPAN):
                 break
-        if damaged:
-            log.warning("%s: skipped %d damaged packets", self.path, damaged)
-        # Decoders emit display order, but some muxers stamp packets in decoding order, or twice.
-        stamps.sort()
-        for index in range(1, len(stamps)):
-            stamps[index] = max(stamps[index], stamps[index - 1] + 1)
-        return stamps, duration
+            if restarts:
+                raise InputError(
+                    f"{self._name} has a clock that restarts after {seconds + duration * tick:.2f} s, as joined "
+                    "recordings do: mend it with `ffmpeg -i IN -c copy OUT.ts`"
+                )
+        else:
+            losses.check_end(self.start, self.end)
+        if stream.codec_context.name == "gif" and len(stamps) == 1:
+            raise InputError(f"{self._name} is a still image")
+        first, stop = (file_start + time / tick for time in (self.start, math.inf if self.end is None else self.end))
+        losses.check_damage(np.asarray(stamps), first, stop, interlaced)
+        return _strictly_rising(np.asarray(stamps)), duration
 
-    def _describe(self, frame: av.VideoFrame, pixel_aspect: Fraction | int) -> None:
-        if frame.color_trc in HDR_TRANSFERS:
-            raise InputError(f"{self._what} {self.path} is HDR ({HDR_TRANSFERS[frame.color_trc]}): convert it to SDR")
-        self._stored_size = (round(frame.width * pixel_aspect), frame.height)
-        self._quarter_turns = round(frame.rotation / 90) % 4
-        self.width, self.height = self._stored_size[:: -1 if self._quarter_turns % 2 else 1]
-        stored_as_rgb = frame.format.is_rgb or frame.format.has_palette
-        tags = ColourTags(frame.colorspace, frame.color_range, frame.color_primaries, frame.color_trc)
-        self.colour = ColourTags() if stored_as_rgb else tags
+
+def _strictly_rising(stamps: Array) -> Array:
+    """Decoders emit display order, but some muxers stamp packets in decoding order, or twice."""
+    index = np.arange(len(stamps))
+    return np.maximum.accumulate(np.sort(stamps) - index) + index
