@@ -1,46 +1,82 @@
 """Reads photos as a viewer would show them."""
 
 import io
+import warnings
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+import pillow_heif
+from PIL import Image, ImageCms, ImageFilter, ImageOps
 from upath import UPath
 
 from hoi_core.errors import InputError
-from hoi_core.store import require_file
+from hoi_core.media.colour import BT2020, DISPLAY_P3, HDR_NAMES, PRIMARIES, colour_grid, hdr_to_sdr, wide_gamut_to_srgb
+from hoi_core.media.limits import MAX_IMAGE_PIXELS
+from hoi_core.media.reading import read_file
 
 # No EPS or PDF: Pillow would hand them to Ghostscript.
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF")
+FORMATS = ("JPEG", "PNG", "WEBP", "HEIF", "AVIF", "TIFF", "BMP", "GIF")
+TABLE_STEPS = 65  # Pillow's largest 3D look-up table
+
+pillow_heif.register_heif_opener()
+# Pillow refuses twice this, from the header and wherever else a file states a size. Its default refuses phones' 200 MP.
+Image.MAX_IMAGE_PIXELS = MAX_IMAGE_PIXELS // 2
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def open_image(path: UPath, what: str) -> Image.Image:
-    """The image upright, in the mode that it was saved in."""
-    require_file(path, what)
+    """The image upright, in the mode that it was saved in. Of several in one file, the main one."""
+    content = read_file(path, what)
     try:
-        image = Image.open(io.BytesIO(path.read_bytes()), formats=FORMATS)
-        image.load()
-        return ImageOps.exif_transpose(image)
+        image = Image.open(io.BytesIO(content), formats=FORMATS)
+        ImageOps.exif_transpose(image, in_place=True)
     except Image.UnidentifiedImageError as error:
-        raise InputError(f"{what} {path} is not one of {', '.join(FORMATS)}") from error
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"{what} {path} cannot be read: {error}") from error
+        raise InputError(f"{what} {path} is damaged, or is not one of {', '.join(FORMATS)}") from error
+    except Image.DecompressionBombError as error:
+        raise InputError(f"{what} {path} is larger than the limit of {MAX_IMAGE_PIXELS // 10**6} megapixels") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # each format's reader has errors of its own, and the store's part is over
+        raise InputError(f"{what} {path} is damaged: {' '.join(str(error).split())}") from error
+    return image
 
 
 def read_photo(path: UPath) -> Image.Image:
     """An upright 8-bit sRGB image with alpha, opaque if the file has none."""
     image = open_image(path, "product photo")
-    profile = image.info.get("icc_profile")
+    profile, tags = image.info.get("icc_profile"), image.info.get("nclx_profile")
+    if image.mode in ("I", "F"):
+        raise InputError(f"product photo {path} has signed or 32-bit samples: save it with 8 or 16 bits")
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey rather than scale it
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    photo = image.convert("RGBA")
     if profile:
-        colours = image.convert({"CMYK": "CMYK", "L": "L", "LA": "L"}.get(image.mode, "RGB"))
         try:
-            srgb = ImageCms.profileToProfile(
-                colours, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
-            )
-        except ImageCms.PyCMSError as error:
+            return _by_profile(image, ImageCms.ImageCmsProfile(io.BytesIO(profile)))
+        except (OSError, ImageCms.PyCMSError) as error:
             raise InputError(f"product photo {path} has a colour profile that cannot be applied: {error}") from error
-        assert srgb is not None
-        photo = Image.merge("RGBA", (*srgb.split(), photo.getchannel("A")))
+    photo = image.convert("RGBA")
+    return _by_tags(photo, tags["transfer_characteristics"], tags["color_primaries"]) if tags else photo
+
+
+def _by_profile(image: Image.Image, profile: ImageCms.ImageCmsProfile) -> Image.Image:
+    srgb = ImageCms.createProfile("sRGB")
+    space = profile.profile.xcolor_space.strip()
+    if (space, image.mode) in (("CMYK", "CMYK"), ("GRAY", "L"), ("GRAY", "LA")):
+        inks = image.getchannel("L") if image.mode == "LA" else image
+        photo = ImageCms.buildTransform(profile, srgb, inks.mode, "RGB").apply(inks)
+        photo.putalpha(image.convert("LA").getchannel("A") if image.has_transparency_data else 255)
+        return photo
+    photo = image.convert("RGBA")
+    if space == "RGB" and image.mode != "CMYK":  # viewers ignore a profile that an editor left behind in another mode
+        ImageCms.buildTransform(profile, srgb, "RGBA", "RGBA").apply_in_place(photo)
     return photo
+
+
+def _by_tags(photo: Image.Image, transfer: int, primaries: int) -> Image.Image:
+    """HEIF can state its colours by a video's tags instead of a profile."""
+    if transfer in HDR_NAMES:
+        table = hdr_to_sdr(colour_grid(TABLE_STEPS), transfer, primaries if primaries in PRIMARIES else BT2020)
+    elif primaries in (DISPLAY_P3, BT2020):
+        table = wide_gamut_to_srgb(colour_grid(TABLE_STEPS), primaries)
+    else:
+        return photo
+    return photo.filter(ImageFilter.Color3DLUT(TABLE_STEPS, table.astype(np.float32)))
