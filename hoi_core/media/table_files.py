@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime, time, timedelta
 from typing import Any
@@ -62,17 +63,26 @@ def _csv(content: bytes) -> Iterator[Row]:
                 reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True, strict=True)
                 try:
                     rows = _under_header(reader, skipped + 1)
-                    yield from map(_with_decimal_points, rows) if delimiter == ";" else rows
+                    yield from _with_decimal_points(list(rows)) if delimiter == ";" else rows
                 except csv.Error as error:
                     raise ValueError(f"line {skipped + reader.line_num} has a stray quote: {error}") from error
                 return
     raise ValueError(NO_HEADER)
 
 
-def _with_decimal_points(row: Row) -> Row:
+def _with_decimal_points(rows: list[Row]) -> Iterator[Row]:
     """Spreadsheets put semicolons between cells where the comma is the decimal mark."""
-    number, cells = row
-    return number, [(name, cell.replace(",", ".") if name.lower() in TIME_COLUMNS else cell) for name, cell in cells]
+    has_commas = any("," in cell for _, cells in rows for name, cell in cells if name.lower() in TIME_COLUMNS)
+    for number, cells in rows:
+        for index, (name, cell) in enumerate(cells):
+            if name.lower() not in TIME_COLUMNS:
+                continue
+            if "." not in cell:
+                cells[index] = (name, cell.replace(",", "."))
+            elif has_commas and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", cell.strip()):
+                either = f"{cell.replace('.', ',')} or {cell.replace('.', '')}"
+                raise ValueError(f"row {number}: {name}: {cell} could be {either} seconds: write one of these")
+        yield number, cells
 
 
 def _xlsx(content: bytes) -> Iterator[Row]:

@@ -15,14 +15,16 @@ from hoi_core.media.workbooks import Unreadable
 
 TABLE_SUFFIXES = tuple(READERS)
 CLOCK_TIME = re.compile(r"(?:(\d+):(?=[0-5]?\d:))?(\d+):([0-5]\d(?:[.,]\d+)?)")
+GROUPED_NUMBER = re.compile(r"\d{1,3}([,.\s])\d{3}(?!\1)[.,]\d+")  # 1,250.5 or 1.250,5
 
 
 def _numbers(count: int, cell: Any) -> Any:
     if not isinstance(cell, str):
         return cell
-    numbers = re.split(r"[\s,;]+", cell.strip("[]() "))
+    listed = cell.replace('"', "").strip("[]() ")
+    numbers = re.split(r"[\s,;]+", listed)
     if len(numbers) != count:  # then some commas are decimal marks: 10,5 20,5
-        numbers = [number.replace(",", ".") for number in re.split(r",\s+|[\s;]+", cell.strip("[]() "))]
+        numbers = [number.replace(",", ".") for number in re.split(r",\s+|[\s;]+", listed)]
     if len(numbers) != count:
         raise ValueError(f"needs {count} numbers")
     return numbers
@@ -35,6 +37,8 @@ def _seconds(cell: Any) -> Any:
         return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
     if re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
         raise ValueError(f"could be {cell.replace(',', '.')} or {cell.replace(',', '')} seconds: write one of these")
+    if grouped := GROUPED_NUMBER.fullmatch(cell):
+        cell = cell.replace(grouped[1], "")
     try:
         return float(cell.replace(",", "."))
     except ValueError:
