@@ -23,12 +23,16 @@ class Section(BaseModel):
 class Tracking(Section):
     model: str = "facebook/sam2.1-hiera-tiny"
     size: Annotated[int, Field(ge=128, multiple_of=32)] | None = None
+    detector: str = "facebook/detr-resnet-50"
+    text_detector: str = "google/owlvit-base-patch32"
+    looks: PositiveInt = 5
 
 
 class Hole(Section):
     kind: Literal["union", "paper"] = "union"
     margin: Share = 0.03
     feather: Annotated[float, Field(gt=0, le=1)] = 0.1
+    keep_faces: bool = True
 
 
 class Placement(Section):
@@ -57,6 +61,28 @@ class Pairs(Section):
     angle_jitter: Annotated[float, Field(ge=0, le=180)] = 6
     keyframe_blur: Annotated[float, Field(ge=0)] = 1
     validation_share: Share = 0.05
+
+
+class Clips(Section):
+    """What `prepare` takes from a recording."""
+
+    longest: PositiveFloat = 20
+    least_area: Share = 0.001
+    drop_duplicates: bool = True
+
+
+class Actors(Section):
+    """What is not set follows from the cluster's size and `cluster.gpu`."""
+
+    count: PositiveInt | None = None
+    cpus: PositiveFloat | None = None
+    gpus: Share | None = None
+
+
+class Preparation(Section):
+    cut: Actors = Actors()
+    track: Actors = Actors()
+    encode: Actors = Actors()
 
 
 class Codec(Section):
@@ -171,9 +197,11 @@ class Recipe(Section):
     views: Views
     fusion: bool = True
     colour_anchor: bool = True
+    clips: Clips = Clips()
     pairs: Pairs = Pairs()
     keyframe: KeyframeModel
     video: Model
+    preparation: Preparation = Preparation()
     cluster: Cluster = Cluster()
     upkeep: Upkeep = Upkeep()
 

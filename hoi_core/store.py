@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from filelock import FileLock
 from upath import UPath
@@ -30,6 +30,28 @@ def locate(url: str | os.PathLike[str] | UPath) -> UPath:
 def require_file(path: UPath, what: str) -> None:
     if not path.is_file():
         raise InputError(f"{what} {path} {'is a folder' if path.is_dir() else 'does not exist'}")
+
+
+def open_file(path: UPath, what: str) -> IO[bytes]:
+    """A store is not asked first whether the file exists: fsspec answers no when the connection is down."""
+    if isinstance(path, Path):
+        require_file(path, what)
+    try:
+        return path.open("rb")
+    except FileNotFoundError as error:
+        raise InputError(f"{what} {path} {'is a folder' if path.is_dir() else 'does not exist'}") from error
+    except PermissionError as error:
+        if isinstance(path, Path):
+            raise InputError(f"{what} {path} cannot be read: permission denied") from error
+        raise
+
+
+def read_file(path: UPath, what: str) -> bytes:
+    with open_file(path, what) as reader:
+        content = reader.read()
+    if not content:
+        raise InputError(f"{what} {path} is empty")
+    return content
 
 
 def require_folder(folder: UPath) -> UPath:
@@ -119,9 +141,8 @@ def content_digest(path: UPath, what: str = "file") -> str:
     """SHA-256 of a file, or of the names and contents of a folder's files."""
     if path.is_dir():
         return fingerprint({child.name: content_digest(child) for child in path.iterdir() if child.is_file()})
-    require_file(path, what)
     digest = hashlib.sha256()
-    with path.open("rb") as reader:
+    with open_file(path, what) as reader:
         while block := reader.read(1 << 22):
             digest.update(block)
     return digest.hexdigest()

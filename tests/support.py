@@ -6,10 +6,15 @@ import sys
 import numpy as np
 
 from hoi_core.layout.geometry import turn
-from hoi_core.media.tables import read_video_table
-from hoi_core.preparation import Item, Preparation
+from hoi_core.media.sources import list_videos
+from hoi_core.preparation.cut import Cut
+from hoi_core.preparation.encode import Encode
+from hoi_core.preparation.items import Item, rejoined
+from hoi_core.preparation.selection import select
+from hoi_core.preparation.stage import Workspace
+from hoi_core.preparation.track import Follow
 from hoi_core.recipe import STAGES, build_recipe, read_recipe
-from hoi_core.training.dataset import Clip, Dataset, Manifest, encoding_of
+from hoi_core.training.dataset import Dataset, encoding_of
 from hoi_jobs.commands import BUILT_IN
 
 
@@ -44,15 +49,20 @@ def as_flags(overrides):
     return [word for override in overrides for word in ("--set", override)]
 
 
-def prepare_here(table, recipe, root):
-    """`hoi prepare`'s steps without Ray."""
-    preparation, clips = Preparation(recipe, encoding_of(recipe), root, root / "cache"), []
-    for row in read_video_table(table):
-        preparation.track(item := Item(row))
-        preparation.encode(item)
-        clips.append(Clip(id=row.id, video=row.video, split=row.split, shard=item.shard, buckets=item.buckets))
-    manifest = Manifest(recipe=recipe.model_dump(mode="json"), encoding=preparation.encoding, clips=clips, rejected=[])
-    return Dataset.commit(root, manifest)
+def run_stages(rows, workspace):
+    """An item for each row, through `hoi prepare`'s stages without Ray."""
+    stages, finished = [stage(workspace) for stage in (Cut, Follow, Encode)], []
+    for row in rows:
+        items = [Item(row=row)]
+        for stage in stages:
+            items = [result for item in items for result in stage(item)]
+        finished.append(rejoined(items))
+    return finished
+
+
+def prepare_here(source, recipe, root):
+    workspace = Workspace(recipe, encoding_of(recipe), root, root / "cache")
+    return Dataset.commit(root, select(run_stages(list_videos(source), workspace), workspace))
 
 
 def command_line(*arguments):

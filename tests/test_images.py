@@ -12,10 +12,12 @@ from PIL import Image
 
 from footage import noisy, numbered, write_video
 from hoi_core.errors import InputError
-from hoi_core.media.masks import read_masks
+from hoi_core.media.masks import Masks, read_masks
 from hoi_core.media.photo import open_image, read_photo
 from hoi_core.media.video import Video
 from hoi_core.tracking.cutout import cut_out
+from hoi_core.tracking.faces import Sighting
+from hoi_core.tracking.track import Notes, Track
 
 PHOTO = numbered(17)[16]
 MASKS = [np.arange(64) // 4 == frame * np.ones((48, 1)) for frame in range(12)]
@@ -175,6 +177,21 @@ def test_a_folder_of_masks_is_read_in_numeric_order(folder, saved):
         saved(mask).save(folder / f"mask {frame}.png")
     (folder / "._mask 0.png").write_bytes(b"macOS leaves these")
     assert np.array_equal(list(read_masks(folder, video)), MASKS)
+
+
+def test_a_stored_track_comes_back_whole_or_in_part_unless_a_later_release_wrote_it(folder, monkeypatch):
+    monkeypatch.setattr("hoi_core.tracking.track.ROW_GROUP", 5)
+    notes = Notes(fps=25, cuts=(2, 7), faces=[Sighting(1, 9, 9, 4), Sighting(8, 9, 9, 4)])
+    Track("key", Masks.of(MASKS), notes).save(folder)
+    whole, part = Track.load(folder, "key"), Track.load(folder, "key", range(4, 11))
+    assert np.array_equal(list(whole.masks), MASKS)
+    assert np.array_equal(list(part.masks), MASKS[4:11])
+    assert (whole.notes, part.notes) == (notes, Notes(fps=25, cuts=(3,), faces=[Sighting(4, 9, 9, 4)]))
+    with monkeypatch.context() as later:
+        later.setattr("hoi_core.tracking.track.VERSION", 99)
+        whole.save(folder)
+    with pytest.raises(InputError, match="format version 99"):
+        Track.load(folder, "key")
 
 
 def test_masks_for_the_whole_file_serve_a_range_of_it(folder):

@@ -28,7 +28,7 @@ recipes = st.sampled_from([OURS, PAPERS])
 
 def layout_of(masks, product, recipe, **placement):
     track = fit_boxes(masks, fps=30)
-    return plan_swap(track.steady, track.cover, product, SHAPE, recipe, **placement)
+    return plan_swap(track, product, SHAPE, recipe, **placement)
 
 
 @given(st.lists(boxes, min_size=1, max_size=5), products, recipes, st.floats(0.3, 2), st.floats(-180, 180))
@@ -50,7 +50,7 @@ def test_the_papers_ellipse_has_the_products_aspect_ratio(box, product, rotate):
 @given(boxes, products, st.floats(0.3, 2))
 def test_the_product_keeps_its_shape_and_takes_the_old_area(box, product, scale):
     track = fit_boxes([box_mask(box, SHAPE)], fps=30)
-    (placed,) = plan_swap(track.steady, track.cover, product, SHAPE, OURS, scale).boxes
+    (placed,) = plan_swap(track, product, SHAPE, OURS, scale).boxes
     assert placed[2] / placed[3] == pytest.approx(product.aspect)
     assert placed[2] * placed[3] == pytest.approx(track.steady[0, 2] * track.steady[0, 3] * scale**2)
 

@@ -92,7 +92,7 @@ def replaced(old, new):
         ([*BOXED, "--box", "1,2,3"], "not 4 numbers"),
         ([*BOXED, "--point", "64,3"], "point 64,3 is outside"),
         ([*BOXED, "--point", "3,3", "--at", "9"], "time 9 s is outside"),
-        (BOXED, "one of the arguments --box --point --mask is required"),
+        ([*GOOD, "--text", "cup"], "not allowed with argument --mask"),
         ([*GOOD, "--start", "5"], "has no frames from 5 s"),
         ([*GOOD, "--audio", "mask.mp4"], "has no sound"),
         ([*GOOD, "--set", "hole.knid=paper"], "hole.knid: unknown field"),

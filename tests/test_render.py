@@ -23,7 +23,7 @@ from hoi_core.render.swap import swap_frames
 from hoi_core.studio.scene import FPS
 from hoi_core.studio.swaps import StudioSwap
 from hoi_core.tracking.boxes import fit_boxes
-from hoi_core.tracking.tracker import Track
+from hoi_core.tracking.track import Notes, Track
 from support import QUICK, recipe_of
 
 RECIPE = recipe_of("small", *QUICK)
@@ -42,7 +42,7 @@ def dits():
 
 def draft_for(shots):
     masks = Masks.of(shot.product for shot in shots)
-    track = Track("", masks, fit_boxes(masks, FPS))
+    track = Track("", masks, Notes(fps=FPS))
     return DraftRenderer(track, Masks.of(shot.fingers for shot in shots), RECIPE.hole)
 
 
@@ -67,9 +67,18 @@ def test_frames_without_the_object_pass_and_its_return_gets_a_new_key_frame(dits
     swap, calls = StudioSwap(0, 14, 160, 120), calls_of(dits, monkeypatch)
     absent = [0, 8, 9, 13]
     boxes = fit_boxes((shot.product & (frame not in absent) for frame, shot in enumerate(swap.source)), FPS)
-    result = swap.render(plan_swap(boxes.steady, boxes.cover, swap.product, (120, 160), RECIPE), dits)
+    result = swap.render(plan_swap(boxes, swap.product, (120, 160), RECIPE), dits)
     assert [frame for frame, shot in enumerate(swap.source) if np.array_equal(shot.frame, result[frame])] == absent
     assert calls == [("keyframe", 1), ("video", 1), ("video", 5), ("keyframe", 10), ("video", 10)]
+
+
+def test_a_cut_gets_a_new_key_frame_and_boxes_of_its_own(dits, monkeypatch):
+    swap, calls = StudioSwap(0, 8, 160, 120), calls_of(dits, monkeypatch)
+    masks = [np.roll(shot.product, 30 * (frame >= 3), axis=1) for frame, shot in enumerate(swap.source)]
+    boxes = fit_boxes(masks, FPS, cuts=[3])
+    assert np.allclose(boxes.steady[3:], fit_boxes(masks[3:], FPS).steady)
+    swap.render(plan_swap(boxes, swap.product, (120, 160), RECIPE), dits)
+    assert calls == [("keyframe", 0), ("video", 0), ("keyframe", 3), ("video", 3)]
 
 
 def test_each_window_opens_with_the_last_finished_frame(dits, monkeypatch):
@@ -96,7 +105,7 @@ def test_a_draft_leaves_nothing_of_the_old_object_and_keeps_the_fingers(number):
     shots = list(swap.scene.film(Product(Image.new("RGBA", (90, 60), magenta))))
     renderer = draft_for(shots)
     green = Product(Image.new("RGBA", (40, 90), (0, 255, 0)))
-    layout = plan_swap(renderer.track.boxes.steady, renderer.track.boxes.cover, green, (288, 384), RECIPE)
+    layout = plan_swap(renderer.track.boxes, green, (288, 384), RECIPE)
     for shot, frame in zip(shots, swap_frames((shot.frame for shot in shots), layout, renderer), strict=True):
         assert np.abs(frame.astype(int) - magenta).sum(axis=-1).min() > 120
         assert psnr(frame, shot.frame, grow(shot.fingers, -4)) > 40

@@ -46,7 +46,16 @@ def test_a_box_in_the_middle_of_a_clip_is_followed_both_ways_once(tracker, filme
         assert (found & shot.product).sum() < 0.05 * shot.product.sum()
 
     monkeypatch.setattr(tracker.sam, "segment", None)
-    assert tracker.track(video, target).masks == track.masks
+    assert np.array_equal(list(tracker.track(video, target).masks), list(track.masks))
+
+
+def test_the_object_is_found_again_after_a_cut_and_nothing_takes_its_place_where_it_is_gone(tracker, folder):
+    first, other = StudioSwap(0, 3), StudioSwap(1, 3)
+    shots = [*first.source, *other.source, *StudioSwap(2, 3).scene.film(first.old)]
+    write_clip(shots, folder)
+    track = tracker.track(Video(folder / "video.mp4"), Target(box=bounding_rect(shots[0].product)))
+    assert track.boxes.appearances == [range(3), range(6, 9)]
+    assert min(overlap(track.masks[index], shots[index].product) for index in (2, 6, 8)) > 0.8
 
 
 def test_a_point_finds_the_whole_object(tracker, filmed):

@@ -80,29 +80,6 @@ def history(folder, name="loss"):
     return sorted((metric.step, metric.value) for metric in metrics)
 
 
-def test_a_bad_clip_costs_only_itself_and_a_rerun_encodes_nothing(clips, dataset, folder, capsys):
-    before = Dataset(dataset)
-    table = clips.with_name("more.csv")
-    table.write_text(clips.read_text() + "\ngone,gone.mp4,00000/mask.mp4,\nunmarked,00000/video.mp4,,")
-    dataset.copy(folder / "dataset")
-    hoi("prepare", table, "--out", folder / "dataset", *SETTINGS, status=3)
-    assert "from 6 of 8 clips, 0 of them newly encoded" in capsys.readouterr().err
-    after = Dataset(folder / "dataset").manifest
-    assert after.clips == before.manifest.clips
-    assert [rejection.id for rejection in after.rejected] == ["gone", "unmarked"]
-    assert "gone.mp4 does not exist" in after.rejected[0].reason
-    assert Dataset(folder / "dataset", before.version).manifest == before.manifest
-
-
-def test_a_model_that_will_not_load_stops_prepare_and_commits_nothing(clips, folder, capsys):
-    table = clips.with_name("boxed.csv")
-    table.write_text('id,video,mask,box\nmasked,00000/video.mp4,00000/mask.mp4,\nboxed,00001/video.mp4,,"9,9,90,90"')
-    (folder / "sam").mkdir()
-    hoi("prepare", table, "--out", folder, *SETTINGS, "--set", f"tracking.model={folder / 'sam'}", status=2)
-    assert "stopped at clip boxed: cannot load tracking.model" in capsys.readouterr().err
-    assert not (folder / "dataset.json").exists()
-
-
 @pytest.mark.parametrize("stage", STAGES)
 def test_mlflow_has_each_stages_run(run, dataset, stage):
     client, _ = connect()

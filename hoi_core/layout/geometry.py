@@ -1,5 +1,8 @@
 """Plane geometry and runs of frames."""
 
+from collections.abc import Sequence
+from itertools import pairwise
+
 import numpy as np
 
 from hoi_core.arrays import Array, Boxes
@@ -29,7 +32,7 @@ def resized(boxes: Boxes, sizes: Array) -> Boxes:
     return result
 
 
-def runs(flags: Array) -> list[range]:
-    """The stretches of consecutive true values."""
-    edges = np.flatnonzero(np.diff(flags.astype(np.int8), prepend=0, append=0))
-    return [range(start, stop) for start, stop in edges.reshape(-1, 2)]
+def runs(flags: Array, cuts: Sequence[int] = ()) -> list[range]:
+    """The stretches of consecutive true values. A new one also begins at each of `cuts`."""
+    changes = np.flatnonzero(np.diff(flags.astype(np.int8), prepend=0, append=0)).tolist()
+    return [range(start, stop) for start, stop in pairwise(sorted({*changes, *cuts})) if flags[start]]

@@ -6,10 +6,12 @@ import numpy as np
 
 from hoi_core.arrays import Array, Boxes
 from hoi_core.layout.geometry import corners, resized, side, turn
+from hoi_core.layout.keep import Keep
 from hoi_core.layout.view import View
 from hoi_core.recipe import Hole
 
 SQRT2 = np.sqrt(2)  # the ellipse through a box's corners has axes this much longer than its sides
+RIM = 0.2  # of the feather: the soft edge where an object's box overlaps what is kept
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Holes:
     ellipses: Boxes  # (N, K, 5) weight 1 inside
     feather: Array  # (N,) pixels outside the ellipses over which the weight falls to 0
     shape: tuple[int, ...]  # of the frames
+    objects: Boxes  # (N, 2, 5) the old object and the product, with their margins: never kept
+    keep: Keep | None
 
     def bounds(self) -> Array:
         """(N, 4) x0, y0, x1, y1 around every pixel of non-zero weight."""
@@ -35,16 +39,28 @@ class Holes:
         y = (view.y + (np.arange(view.size[1]) + 0.5) * view.pixel[1]).clip(0.5, self.shape[0] - 0.5)
         blur = float(view.pixel.max() - 1)  # scaling down smears the old object this far
         weights = np.zeros(view.size[::-1], np.float32)
-        for centre_x, centre_y, width, height, angle in self.ellipses[frame].tolist():
-            dx, dy = (x - centre_x).astype(np.float32)[None], (y - centre_y).astype(np.float32)[:, None]
-            cos, sin = float(np.cos(angle)), float(np.sin(angle))
-            u, v = dx * cos + dy * sin, dy * cos - dx * sin
-            a, b, feather = width / 2 + blur, height / 2 + blur, float(self.feather[frame])
+        feather = float(self.feather[frame])
+        for ellipse in self.ellipses[frame]:
+            (u, v), (a, b) = _along_axes(ellipse, x, y), (ellipse[2:4] / 2 + blur).tolist()
             past_inner = np.maximum(np.hypot(u / a, v / b) - 1, 0)
             before_outer = np.maximum(1 - np.hypot(u / (a + feather), v / (b + feather)), 0)
             ramp = before_outer / (before_outer + past_inner)
             weights = np.maximum(weights, ramp * ramp * (3 - 2 * ramp))
-        return weights
+        if self.keep is None or (from_kept := self.keep.distance(frame, x, y, view.pixel)) is None:
+            return weights
+        may_change = (from_kept / feather).clip(0, 1)
+        for box in self.objects[frame]:
+            (u, v), (a, b) = _along_axes(box, x, y), (box[2:4] / 2 + blur).tolist()
+            past_box = np.maximum(np.abs(u) - a, np.abs(v) - b)
+            may_change = np.maximum(may_change, (1 - past_box / (RIM * feather)).clip(0, 1))
+        return weights * may_change.astype(np.float32)
+
+
+def _along_axes(box: Boxes, x: Array, y: Array) -> tuple[Array, Array]:
+    """Two (h, w) float32 arrays: the grid of `x` (w,) and `y` (h,) in the box's own coordinates."""
+    dx, dy = (x - box[0]).astype(np.float32)[None], (y - box[1]).astype(np.float32)[:, None]
+    cos, sin = float(np.cos(box[4])), float(np.sin(box[4]))
+    return dx * cos + dy * sin, dy * cos - dx * sin
 
 
 def margin(boxes: Boxes, settings: Hole) -> Array:
@@ -52,18 +68,16 @@ def margin(boxes: Boxes, settings: Hole) -> Array:
     return np.maximum(settings.margin * side(boxes), 2)
 
 
-def plan_holes(old: Boxes, product: Boxes, shape: tuple[int, ...], settings: Hole) -> Holes:
+def plan_holes(old: Boxes, product: Boxes, shape: tuple[int, ...], settings: Hole, keep: Keep | None = None) -> Holes:
     """Holes with weight 1 on the whole of both boxes."""
-    around_old, around_product = (
-        resized(boxes, SQRT2 * (boxes[:, 2:4] + 2 * margin(boxes, settings)[:, None])) for boxes in (old, product)
-    )
+    padded = [resized(boxes, boxes[:, 2:4] + 2 * margin(boxes, settings)[:, None]) for boxes in (old, product)]
+    around_old, around_product = (resized(boxes, SQRT2 * boxes[:, 2:4]) for boxes in padded)
     if settings.kind == "union":
         ellipses = np.stack([around_old, around_product], axis=1)
     else:
         ellipse = grow_to_aspect(around_old, product)
-        padded = resized(around_product, around_product[:, 2:4] / SQRT2)
-        ellipses = resized(ellipse, ellipse[:, 2:4] * np.maximum(reach(padded, ellipse), 1)[:, None])[:, None]
-    return Holes(ellipses, np.maximum(settings.feather * side(old), 1), shape)
+        ellipses = resized(ellipse, ellipse[:, 2:4] * np.maximum(reach(padded[1], ellipse), 1)[:, None])[:, None]
+    return Holes(ellipses, np.maximum(settings.feather * side(old), 1), shape, np.stack(padded, axis=1), keep)
 
 
 def grow_to_aspect(ellipses: Boxes, like: Boxes) -> Boxes:

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from hoi_core.arrays import Boxes
+from hoi_core.layout.box_track import BoxTrack
 from hoi_core.layout.geometry import resized, side
 from hoi_core.layout.hole import Holes, grow_to_aspect, plan_holes
+from hoi_core.layout.keep import Keep
 from hoi_core.layout.product import Product
 from hoi_core.recipe import Recipe
 
@@ -16,6 +18,7 @@ class Layout:
     product: Product
     boxes: Boxes  # (N, 5) where the product goes
     holes: Holes
+    appearances: list[range]  # each is rendered by itself, from a key frame of its own
 
 
 def with_aspect(boxes: Boxes, aspect: float) -> Boxes:
@@ -34,13 +37,13 @@ def place(steady: Boxes, aspect: float, recipe: Recipe, scale: float = 1, rotate
 
 
 def plan_swap(
-    steady: Boxes,
-    cover: Boxes,
+    track: BoxTrack,
     product: Product,
     shape: tuple[int, ...],
     recipe: Recipe,
     scale: float = 1,
     rotate: float = 0,
+    keep: Keep | None = None,
 ) -> Layout:
-    boxes = place(steady, product.aspect, recipe, scale, rotate)
-    return Layout(product, boxes, plan_holes(cover, boxes, shape, recipe.hole))
+    boxes = place(track.steady, product.aspect, recipe, scale, rotate)
+    return Layout(product, boxes, plan_holes(track.cover, boxes, shape, recipe.hole, keep), track.appearances)

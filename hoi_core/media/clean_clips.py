@@ -2,10 +2,11 @@
 
 import importlib.util
 import io
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
 from itertools import islice
 from pathlib import Path
 
-import numpy as np
 from upath import UPath
 
 from hoi_core.arrays import Frame
@@ -13,8 +14,10 @@ from hoi_core.media.mp4 import write_mp4
 from hoi_core.media.video import Timeline, Video
 
 
-def write_clean_clip(video: Video, path: UPath) -> None:
-    write_mp4(path, video.frames(), Timeline.constant(len(video), 30), crf=10, key_interval=16)
+def write_clean_clip(frames: Iterable[Frame], count: int, fps: float, path: UPath) -> None:
+    """On one thread, since x264's output depends on their number and every node must write the same clip."""
+    timeline = Timeline(1 / Fraction(fps).limit_denominator(1001), tuple(range(count)), 1)
+    write_mp4(path, frames, timeline, crf=10, key_interval=16, threads=1)
 
 
 class CleanClip:
@@ -30,9 +33,14 @@ class CleanClip:
         else:
             self._video = Video(path)
 
-    def read(self, frames: range) -> Frame:
-        """(F, H, W, 3)"""
+    def __getitem__(self, index: int) -> Frame:
+        return next(self.read(range(index, index + 1)))
+
+    def read(self, frames: range) -> Iterator[Frame]:
+        """One at a time: a window of 4K frames is 2 GB."""
         if self._decord is None:
-            return np.stack(list(islice(self._video.frames(), frames.start, frames.stop)))
-        batch: Frame = self._decord.get_batch(list(frames)).asnumpy()
-        return batch
+            yield from islice(self._video.frames(), frames.start, frames.stop)
+        else:
+            self._decord.seek_accurate(frames.start)
+            for _ in frames:
+                yield self._decord.next().asnumpy()

@@ -12,7 +12,7 @@ from av.container import InputContainer
 from upath import UPath
 
 from hoi_core.errors import InputError
-from hoi_core.media.reading import open_file
+from hoi_core.store import open_file
 
 OPTIONS = {
     # Playlists (HLS, concat) and a MOV's references would make FFmpeg open other files and URLs.

@@ -1,56 +1,50 @@
-"""One mask a frame: held compressed, stored as Parquet, or read from a user's video or folder."""
+"""One mask a frame: held compressed, or read from a user's video or folder."""
 
 import re
+import tempfile
+import weakref
+from array import array
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from itertools import accumulate, islice
 
 import cv2
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 from upath import UPath
 
 from hoi_core.arrays import Array, Mask
 from hoi_core.errors import InputError
 from hoi_core.media.photo import open_image
 from hoi_core.media.video import Video
-from hoi_core.store import check_version, staged
 
-VERSION = 1
+IN_MEMORY = 1 << 22  # bytes
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff"}
 
 
-@dataclass(frozen=True)
 class Masks:
-    """A sequence of (H, W) bool masks, each kept as a 1-bit PNG of a few kilobytes."""
+    """A sequence of (H, W) bool masks, as 1-bit PNGs of a few kilobytes. Those of a long video wait on disk."""
 
-    pngs: tuple[bytes, ...]
+    def __init__(self, pngs: Iterable[bytes]) -> None:
+        self._file = tempfile.SpooledTemporaryFile(IN_MEMORY)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._starts = array("q", accumulate(map(self._file.write, pngs), initial=0))
 
     @classmethod
     def of(cls, masks: Iterable[Mask]) -> "Masks":
         bilevel = [cv2.IMWRITE_PNG_BILEVEL, 1]
-        return cls(tuple(cv2.imencode(".png", mask.astype(np.uint8), bilevel)[1].tobytes() for mask in masks))
+        return cls(cv2.imencode(".png", mask.astype(np.uint8), bilevel)[1].tobytes() for mask in masks)
 
     def __len__(self) -> int:
-        return len(self.pngs)
+        return len(self._starts) - 1
 
     def __getitem__(self, index: int) -> Mask:
-        return cv2.imdecode(np.frombuffer(self.pngs[index], np.uint8), cv2.IMREAD_GRAYSCALE) > 0
+        return cv2.imdecode(np.frombuffer(self.png(index), np.uint8), cv2.IMREAD_GRAYSCALE) > 0
 
     def __iter__(self) -> Iterator[Mask]:
         return (self[index] for index in range(len(self)))
 
-    def save(self, path: UPath) -> None:
-        table = pa.table({"png": pa.array(self.pngs, pa.large_binary())}, metadata={"version": str(VERSION)})
-        with staged(path) as partial:
-            pq.write_table(table, partial)
-
-    @classmethod
-    def load(cls, path: UPath) -> "Masks":
-        with path.open("rb") as reader:
-            table = pq.ParquetFile(reader).read(use_threads=False)
-        check_version(int(table.schema.metadata[b"version"]), VERSION, f"track {path}")
-        return cls(tuple(table["png"].to_pylist()))
+    def png(self, index: int) -> bytes:
+        self._file.seek(self._starts[index])
+        return self._file.read(self._starts[index + 1] - self._starts[index])
 
 
 def read_masks(path: UPath, video: Video) -> Masks:
@@ -76,7 +70,7 @@ def read_masks(path: UPath, video: Video) -> Masks:
             raise InputError(f"mask {path} is {size}, but video {video.path} is {video.width}x{video.height}")
         return levels > 63  # well above compression noise, and below the half-bright colours of labelling tools
 
-    return Masks(Masks.of(map(binary, pictures)).pngs[first : first + len(video)])
+    return Masks.of(map(binary, islice(pictures, first, first + len(video))))
 
 
 def _levels(file: UPath) -> Array:

@@ -11,7 +11,7 @@ from upath import UPath
 from hoi_core.errors import InputError
 from hoi_core.media.colour import BT2020, DISPLAY_P3, HDR_NAMES, PRIMARIES, colour_grid, hdr_to_sdr, wide_gamut_to_srgb
 from hoi_core.media.limits import MAX_IMAGE_PIXELS
-from hoi_core.media.reading import read_file
+from hoi_core.store import read_file
 
 # No EPS or PDF: Pillow would hand them to Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "HEIF", "AVIF", "TIFF", "BMP", "GIF")

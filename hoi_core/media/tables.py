@@ -9,9 +9,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from upath import UPath
 
 from hoi_core.errors import InputError, explain
-from hoi_core.media.reading import read_file
 from hoi_core.media.table_files import READERS, as_text
 from hoi_core.media.workbooks import Unreadable
+from hoi_core.store import read_file
 
 TABLE_SUFFIXES = tuple(READERS)
 CLOCK_TIME = re.compile(r"(?:(\d+):(?=[0-5]?\d:))?(\d+):([0-5]\d(?:[.,]\d+)?)")

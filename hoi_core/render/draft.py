@@ -15,7 +15,7 @@ from hoi_core.layout.view import View
 from hoi_core.media.fill import convex_hull, fill_from, grow
 from hoi_core.media.masks import Masks
 from hoi_core.recipe import Hole
-from hoi_core.tracking.tracker import Track
+from hoi_core.tracking.track import Track
 
 
 @dataclass

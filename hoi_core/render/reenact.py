@@ -1,6 +1,7 @@
 """One video and one product, from files to a file."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
@@ -8,6 +9,7 @@ from upath import UPath
 
 from hoi_core.bundle import Bundle
 from hoi_core.errors import InputError
+from hoi_core.layout.keep import Keep
 from hoi_core.layout.plan import plan_swap
 from hoi_core.media.masks import read_masks
 from hoi_core.media.mp4 import Sound, write_mp4
@@ -15,6 +17,7 @@ from hoi_core.media.photo import read_photo
 from hoi_core.media.video import Video
 from hoi_core.progress import progress
 from hoi_core.recipe import Recipe
+from hoi_core.render.choice import review
 from hoi_core.render.dit import DitRenderer
 from hoi_core.render.draft import DraftRenderer
 from hoi_core.render.swap import Renderer, swap_frames
@@ -33,6 +36,7 @@ class Swap:
     end: float | None = None
     product_box: Box | None = None
     fingers: UPath | None = None  # masks of what the draft keeps in front
+    keep: UPath | None = None  # masks of what the hole leaves alone, besides faces
     scale: float = 1
     rotate: float = 0
     seed: int = 0
@@ -50,13 +54,15 @@ def reenact(swap: Swap, model: Bundle | Literal["draft"], recipe: Recipe, cache:
     swap.target.check(video)
     sound = _sound(swap, video)
     fingers = read_masks(swap.fingers, video) if swap.fingers else None
+    kept = read_masks(swap.keep, video) if swap.keep else None
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     tracker = Tracker(recipe.tracking, cache, device)
     product = cut_out(photo, tracker.sam, swap.product_box)
-    track = tracker.track(video, swap.target)
-    shape = (video.height, video.width)
-    layout = plan_swap(track.boxes.steady, track.boxes.cover, product, shape, recipe, swap.scale, swap.rotate)
+    candidates = out.with_name(f"{out.stem}.candidates.png")
+    track = tracker.track(video, swap.target, partial(review, video, swap.target.text, candidates))
+    keep = Keep(track.faces if recipe.hole.keep_faces else track.faces[:, :0], kept.__getitem__ if kept else None)
+    layout = plan_swap(track.boxes, product, (video.height, video.width), recipe, swap.scale, swap.rotate, keep)
 
     renderer: Renderer
     if isinstance(model, Bundle):
@@ -82,7 +88,7 @@ def _sound(swap: Swap, video: Video) -> Sound | None:
 def _check_output(out: UPath, swap: Swap) -> None:
     if out.suffix.lower() != ".mp4" or out.is_dir():
         raise InputError(f"output {out} must be a file whose name ends in .mp4")
-    inputs = (swap.video, swap.product, swap.target.mask, swap.fingers, swap.audio)
+    inputs = (swap.video, swap.product, swap.target.mask, swap.fingers, swap.keep, swap.audio)
     if out.resolve() in [path.resolve() for path in inputs if path and not isinstance(path, str)]:
         raise InputError(f"output {out} would overwrite an input")
     require_folder(out.parent)

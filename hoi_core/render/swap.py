@@ -4,10 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Protocol
 
-import numpy as np
-
 from hoi_core.arrays import Frame
-from hoi_core.layout.geometry import runs
 from hoi_core.layout.plan import Layout
 
 
@@ -20,7 +17,7 @@ class Renderer(Protocol):
 def swap_frames(frames: Iterator[Frame], layout: Layout, renderer: Renderer) -> Iterator[Frame]:
     """Frames without the object pass through."""
     done = 0
-    for span in runs(~np.isnan(layout.boxes[:, 0])):
+    for span in layout.appearances:
         yield from islice(frames, span.start - done)
         yield from renderer.render(islice(frames, len(span)), span, layout)
         done = span.stop

@@ -1,9 +1,6 @@
-"""The demo's page: each swap as one side-by-side video, and the run's figures."""
-
-from importlib.resources import files
+"""The demo's pictures: each swap as one side-by-side video."""
 
 import numpy as np
-from jinja2 import Environment
 from PIL import Image, ImageDraw, ImageFont
 from upath import UPath
 
@@ -13,7 +10,6 @@ from hoi_core.layout.view import View
 from hoi_core.media.mp4 import write_mp4
 from hoi_core.media.video import Timeline
 from hoi_core.studio.scene import FPS
-from hoi_core.studio.swaps import Scores
 
 PAPER, INK, HIGHLIGHT = (244, 242, 238), (36, 38, 46), (255, 255, 255)
 CAPTION_HEIGHT, GAP = 34, 4
@@ -50,8 +46,3 @@ def write_side_by_side(panels: dict[str, Frame], path: UPath) -> None:
     write_mp4(path, video, Timeline.constant(len(video), FPS))
     with path.with_suffix(".png").open("wb") as poster:
         Image.fromarray(video[0]).save(poster, "PNG")
-
-
-def write_page(path: UPath, folders: list[str], scores: Scores, parameters: dict[str, int]) -> None:
-    template = Environment(autoescape=True).from_string((files(__package__) / "demo_page.html").read_text("utf-8"))
-    path.write_text(template.render(folders=folders, scores=scores, parameters=parameters), "utf-8")

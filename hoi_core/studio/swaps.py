@@ -25,13 +25,13 @@ class StudioSwap:
 
     def __init__(self, number: int, frames: int, width: int = 384, height: int = 288) -> None:
         self.scene = Scene(HELD_OUT + number, frames, width, height)
-        old, self.product, self.other = (Product(make_product(HELD_OUT + 3 * number + k)) for k in range(3))
-        self.source, self.truth = list(self.scene.film(old)), list(self.scene.film(self.product))
+        self.old, self.product, self.other = (Product(make_product(HELD_OUT + 3 * number + k)) for k in range(3))
+        self.source, self.truth = list(self.scene.film(self.old)), list(self.scene.film(self.product))
 
     def layout(self, recipe: Recipe) -> Layout:
         """From the source's masks alone, as for any video."""
         boxes = fit_boxes((shot.product for shot in self.source), FPS)
-        return plan_swap(boxes.steady, boxes.cover, self.product, self.source[0].frame.shape, recipe)
+        return plan_swap(boxes, self.product, self.source[0].frame.shape, recipe)
 
     def holes(self, layout: Layout) -> Array:
         """(F, H, W)"""

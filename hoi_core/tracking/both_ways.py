@@ -1,9 +1,10 @@
-"""Follows a mask forwards and backwards from the frame where it is known."""
+"""Follows masks forwards and backwards from the frames where they are known."""
 
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice, repeat
 
 import cv2
 import numpy as np
@@ -15,14 +16,45 @@ from hoi_core.progress import progress
 from hoi_core.tracking.sam import Rect, Sam
 
 
+@dataclass(frozen=True)
+class Seed:
+    """An object to follow through `frames`, and how to outline it on the frame `anchor`."""
+
+    frames: range
+    anchor: int
+    outline: Callable[[Frame], Mask]
+
+
 def follow_both_ways(
-    sam: Sam, video: Video, anchor: int, start: Mask, label: str, rects: Sequence[Rect] | None = None
+    sam: Sam,
+    video: Video,
+    seeds: Iterable[Seed],
+    label: str,
+    cuts: Sequence[int] = (),
+    rects: Sequence[Rect] | None = None,
 ) -> Masks:
-    frames = video.frames()
+    """A mask for every frame of the video; empty where no seed reaches. Seeds come in order and do not overlap."""
+
+    def masks() -> Iterator[Mask]:
+        frames, done, blank = video.frames(), 0, np.zeros((video.height, video.width), bool)
+        for seed in seeds:
+            yield from (blank for _ in islice(frames, seed.frames.start - done))
+            yield from _follow(sam, islice(frames, len(seed.frames)), seed, label, cuts, rects)
+            done = seed.frames.stop
+        yield from repeat(blank, len(video) - done)
+
+    return Masks.of(masks())
+
+
+def _follow(
+    sam: Sam, frames: Iterator[Frame], seed: Seed, label: str, cuts: Sequence[int], rects: Sequence[Rect] | None
+) -> Iterator[Mask]:
+    anchor, before = seed.anchor, seed.anchor - seed.frames.start
     # Videos decode forwards only, so the frames before the anchor wait on disk.
     with tempfile.TemporaryFile() as spool:
-        sizes = [spool.write(_compress(frame)) for frame in islice(frames, anchor)]
+        sizes = [spool.write(_compress(frame)) for frame in islice(frames, before)]
         anchor_frame = next(frames)
+        start = seed.outline(anchor_frame)
 
         def earlier() -> Iterator[Frame]:
             for size in reversed(sizes):
@@ -30,12 +62,14 @@ def follow_both_ways(
                 yield cv2.imdecode(np.frombuffer(spool.read(size), np.uint8), cv2.IMREAD_COLOR)
                 spool.seek(-size, os.SEEK_CUR)
 
-        forwards = sam.follow(chain([anchor_frame], frames), start, rects and rects[anchor:])
-        backwards = sam.follow(chain([anchor_frame], earlier()), start, rects and rects[anchor::-1])
-        found = chain(forwards, islice(backwards, 1, None) if anchor else ())
-        pngs = Masks.of(progress(found, len(video), label)).pngs
-    later = len(video) - anchor
-    return Masks(pngs[later:][::-1] + pngs[:later])
+        cuts_behind = {anchor - cut + 1 for cut in cuts if cut <= anchor}
+        cuts_ahead = {cut - anchor for cut in cuts if cut > anchor}
+        backwards = sam.follow(chain([anchor_frame], earlier()), start, cuts_behind, rects and rects[anchor::-1])
+        forwards = sam.follow(chain([anchor_frame], frames), start, cuts_ahead, rects and rects[anchor:])
+        found = progress(chain(islice(backwards, 1, None) if before else (), forwards), len(seed.frames), label)
+        behind = Masks.of(islice(found, before))
+    yield from (behind[index] for index in reversed(range(before)))
+    yield from found
 
 
 def _compress(frame: Frame) -> bytes:

@@ -4,7 +4,7 @@ A mask's smallest rectangle jumps: its angle is only defined up to a quarter tur
 fingers or the frame's edge eat into its sides. So each quantity is fitted over time, trusting clear frames most.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import cv2
@@ -13,6 +13,7 @@ from scipy import ndimage, sparse
 from scipy.sparse.linalg import spsolve
 
 from hoi_core.arrays import Array, Boxes, Mask
+from hoi_core.layout.box_track import BoxTrack
 from hoi_core.layout.geometry import turn
 from hoi_core.media.fill import grow
 
@@ -23,17 +24,6 @@ TURN_COST = 0.004  # for a degree, against one frame of worst fit at 30 frames a
 
 
 @dataclass(frozen=True)
-class BoxTrack:
-    steady: Boxes  # (N, 5) the object as it probably is, hidden parts included
-    cover: Boxes  # (N, 5) the same, grown smoothly until it holds every pixel of the mask
-    clearness: Array  # (N,) higher where less of the object is hidden; 0 without it
-
-    @property
-    def present(self) -> Array:
-        return ~np.isnan(self.steady[:, 0])
-
-
-@dataclass(frozen=True)
 class _Outline:
     hull: Array  # (P, 2) pixel corners
     body: Array  # (Q, 2) the same without handles and straps, which say nothing of which way is up
@@ -41,17 +31,19 @@ class _Outline:
     on_edge: Array  # (P,) bool: cut off by the frame
 
 
-def fit_boxes(masks: Iterable[Mask], fps: float) -> BoxTrack:
+def fit_boxes(masks: Iterable[Mask], fps: float, cuts: Sequence[int] = ()) -> BoxTrack:
     """At the start of each appearance the box's `height` is the side nearest to upright; it turns on from there."""
     outlines = [_outline(mask) for mask in masks]
     steady, cover = np.full((2, len(outlines), 5), np.nan)
     clearness = np.zeros(len(outlines))
     seen = np.flatnonzero([outline is not None for outline in outlines])
     # An object that is hidden for a moment comes back turned as it was.
-    for frames in np.split(seen, 1 + np.flatnonzero(np.diff(seen) > max(OCCLUSION_SECONDS * fps, 1))):
+    was_away = np.diff(seen) > max(OCCLUSION_SECONDS * fps, 1)
+    in_new_shot = np.diff(np.searchsorted(cuts, seen, side="right")) > 0
+    for frames in np.split(seen, 1 + np.flatnonzero(was_away | in_new_shot)):
         if shown := [outline for index in frames if (outline := outlines[index])]:
             steady[frames], cover[frames], clearness[frames] = _fit(shown, frames, fps)
-    return BoxTrack(steady, cover, clearness)
+    return BoxTrack(steady, cover, clearness, cuts)
 
 
 def _outline(mask: Mask) -> _Outline | None:

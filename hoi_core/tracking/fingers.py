@@ -1,17 +1,19 @@
 """Finds the hand in front of the object: whatever bites deepest into its outline, followed by SAM."""
 
 from collections.abc import Iterator
+from itertools import repeat
 
 import cv2
 import numpy as np
 
 from hoi_core.arrays import Array, Frame, Mask
+from hoi_core.layout.box_track import BoxTrack
 from hoi_core.layout.geometry import side
 from hoi_core.media.fill import convex_hull, grow
 from hoi_core.media.masks import Masks
+from hoi_core.media.shots import shots_of, split_frames
 from hoi_core.media.video import Video
-from hoi_core.tracking.both_ways import follow_both_ways
-from hoi_core.tracking.boxes import BoxTrack
+from hoi_core.tracking.both_ways import Seed, follow_both_ways
 from hoi_core.tracking.sam import CONTEXT, INSIDE, OUTSIDE, Prompt, Rect, Sam, full_mask, square_around, without_specks
 
 FRAMES_TRIED = 5
@@ -29,38 +31,49 @@ def track_fingers(sam: Sam, video: Video, masks: Masks, boxes: BoxTrack) -> Mask
         for values in (*boxes.steady[:, :2].T, boxes.cover[:, 2:4].max(axis=1))
     )
     rects = [square_around(*square, shape) for square in zip(x, y, CONTEXT * extent, strict=True)]
-    hands = Masks(Masks.of([np.zeros(shape, bool)]).pngs * len(video))
+    hands = Masks(repeat(Masks.of([np.zeros(shape, bool)]).png(0), len(video)))
+    shots = [shot for shot in shots_of(len(video), boxes.cuts) if boxes.present[shot].any()]
     for least_hidden in LEAST_HIDDEN:
-        found = _find_hand(sam, video, masks, hands, side(boxes.steady), rects, least_hidden)
-        if found is None:
+        seeds = (
+            _find_hand(sam, shot, frames, masks, hands, side(boxes.steady), rects, least_hidden)
+            for shot, frames in split_frames(video.frames(), shots)
+        )
+        hand = follow_both_ways(sam, video, filter(None, seeds), "following a hand", rects=rects)
+        if not any(mask.any() for mask in hand):
             break
-        hand = follow_both_ways(sam, video, *found, "following a hand", rects)
         hands = Masks.of(map(np.logical_or, hands, hand))
     return hands
 
 
 def _find_hand(
-    sam: Sam, video: Video, masks: Masks, hands: Masks, sides: Array, rects: list[Rect], least_hidden: float
-) -> tuple[int, Mask] | None:
-    """A frame and the mask on it that best explain the gaps that `hands` leave."""
+    sam: Sam,
+    shot: range,
+    frames: Iterator[Frame],
+    masks: Masks,
+    hands: Masks,
+    sides: Array,
+    rects: list[Rect],
+    least_hidden: float,
+) -> Seed | None:
+    """A frame of `shot` and the mask on it that best explain the gaps that `hands` leave."""
 
     def gaps(index: int) -> Mask:
         return convex_hull(masks[index]) & ~masks[index] & ~hands[index]
 
-    present = np.flatnonzero(~np.isnan(sides))
+    present = shot.start + np.flatnonzero(~np.isnan(sides[shot]))
     tried = {
         max(stretch[:: len(stretch) // 12 + 1].tolist(), key=lambda index: _deepest(gaps(index))[0] / sides[index])
         for stretch in np.array_split(present, min(FRAMES_TRIED, len(present)))
     }
     candidates = (
         (score, index, hand)
-        for index, frame in enumerate(video.frames())
+        for index, frame in enumerate(frames, shot.start)
         if index in tried
         for score, hand in _candidates(sam, frame, masks[index], gaps(index), rects[index], sides[index], least_hidden)
         if _could_be_a_pair(frame, hand, hands[index])
     )
     best = max(candidates, key=lambda candidate: candidate[0], default=None)
-    return best and best[1:]
+    return Seed(shot, best[1], lambda _: best[2]) if best else None
 
 
 def _could_be_a_pair(frame: Frame, hand: Mask, first_hand: Mask) -> bool:

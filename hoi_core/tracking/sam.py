@@ -1,7 +1,7 @@
 """SAM 2.1 through transformers, at any input size: masks on one image, and one mask followed through a video."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -115,8 +115,10 @@ class Sam:
         mask = without_specks(full_mask(best, rect, image.shape))
         return self.segment(image, bounding_rect(mask)) if mask.any() else mask
 
-    def follow(self, frames: Iterable[Frame], start: Mask, rects: Iterable[Rect] | None = None) -> Iterator[Mask]:
-        """The mask on every frame, given the one on the first.
+    def follow(
+        self, frames: Iterable[Frame], start: Mask, cuts: Container[int] = (), rects: Iterable[Rect] | None = None
+    ) -> Iterator[Mask]:
+        """The mask on every frame, given the one on the first. After each of `cuts` the object is sought anew.
 
         SAM sees a crop that travels with the object (or `rects`), so that a small input size still gives fine edges.
         """
@@ -129,6 +131,9 @@ class Sam:
         given = None if rects is None else iter(rects)
         camera = _Camera(start, self.size)
         for index, frame in enumerate(frames):
+            if index in cuts:
+                camera.side = max(frame.shape)
+                session.output_dict_per_obj[slot]["non_cond_frame_outputs"].clear()
             rect = camera.rect(frame.shape) if given is None else next(given)
             if index == 0:
                 crop = start[rect[1] : rect[3], rect[0] : rect[2]].astype(np.float32)

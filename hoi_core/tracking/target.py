@@ -12,18 +12,27 @@ Box = tuple[float, float, float, float]  # x0, y0, x1, y1
 
 @dataclass(frozen=True)
 class Target:
-    """One of a box or a point on the frame shown at `at` seconds, or a mask for every frame."""
+    """A box or a point on the frame shown at `at` seconds, or a mask for every frame.
+
+    With none of them a detector finds the object, by `text` if there is any.
+    """
 
     box: Box | None = None
     point: tuple[float, float] | None = None
     mask: UPath | None = None
     at: float | None = None
+    text: str | None = None
 
     def __post_init__(self) -> None:
-        given = [name for name in ("box", "point", "mask") if getattr(self, name) is not None]
-        if len(given) != 1:
-            found = f", not {' and '.join(given)}" if given else ""
-            raise InputError(f"say which object is held with one of box, point and mask{found}")
+        given = [name for name in ("box", "point", "mask", "text") if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise InputError(
+                f"say which object is held with one of box, point, mask and text, not {' and '.join(given)}"
+            )
+
+    @property
+    def needs_detector(self) -> bool:
+        return not (self.box or self.point or self.mask)
 
     def check(self, video: Video) -> None:
         size = (video.width, video.height)

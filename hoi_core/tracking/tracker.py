@@ -1,75 +1,105 @@
 """Tracks, cached by the video's content and everything else that they depend on."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from upath import UPath
 
+from hoi_core.arrays import Frame, Mask
 from hoi_core.errors import InputError
 from hoi_core.media.masks import Masks, read_masks
+from hoi_core.media.shots import find_cuts, shots_of
 from hoi_core.media.video import Video
 from hoi_core.recipe import Tracking
 from hoi_core.store import content_digest, fingerprint
-from hoi_core.tracking.both_ways import follow_both_ways
-from hoi_core.tracking.boxes import BoxTrack, fit_boxes
+from hoi_core.tracking.both_ways import Seed, follow_both_ways
+from hoi_core.tracking.faces import find_faces
+from hoi_core.tracking.finder import Finder
+from hoi_core.tracking.finding import Finding
 from hoi_core.tracking.fingers import track_fingers
+from hoi_core.tracking.likeness import without_strangers
 from hoi_core.tracking.sam import Sam
 from hoi_core.tracking.target import Target
+from hoi_core.tracking.track import Notes, Track, track_path
 
-
-@dataclass(frozen=True)
-class Track:
-    key: str
-    masks: Masks
-    boxes: BoxTrack
+Review = Callable[[list[Finding]], None]
 
 
 class Tracker:
     def __init__(self, settings: Tracking, cache: UPath, device: torch.device) -> None:
-        self.sam, self.cache = Sam(settings, device), cache
+        self.settings, self.cache, self.sam = settings, cache, Sam(settings, device)
+        self.finder = Finder(settings, self.sam, device)
 
     def key(self, video_digest: str, start: float, end: float | None, target: Target) -> str:
         """Names a track without decoding anything."""
         if target.mask:
-            how = [content_digest(target.mask, "mask")]
-        else:
-            how = [fingerprint(target.box, target.point, target.at, self.sam.name, self.sam.size)]
-        return fingerprint(video_digest, float(start), end, *how)
+            return fingerprint(video_digest, float(start), end, content_digest(target.mask, "mask"))
+        how: list[object] = [target.box, target.point, target.at, self.sam.name, self.sam.size]
+        if target.needs_detector:
+            how += [
+                self.settings.detector,
+                self.settings.looks,
+                target.text and (target.text, self.settings.text_detector),
+            ]
+        return fingerprint(video_digest, float(start), end, how)
 
-    def path(self, key: str) -> UPath:
-        return self.cache / "tracks" / f"{key}.parquet"
-
-    def track(self, video: Video, target: Target) -> Track:
+    def track(self, video: Video, target: Target, review: Review = lambda findings: None) -> Track:
+        """`review` sees what a detector chose before it is followed, and may refuse it by raising."""
         key = self.key(content_digest(video.path), video.start, video.end, target)
-        masks = self.masks(video, target, key)
-        return Track(key, masks, fit_boxes(masks, video.timeline.fps))
+        if not track_path(self.cache, key).exists():
+            return self.follow(video, target, key, find_cuts(video), review)
+        track = Track.load(self.cache, key)
+        if target.needs_detector:
+            review(track.notes.findings)
+        return track
 
-    def masks(self, video: Video, target: Target, key: str) -> Masks:
+    def follow(
+        self, video: Video, target: Target, key: str, cuts: Sequence[int], review: Review = lambda findings: None
+    ) -> Track:
+        """Tracks anew and stores the result, even if the detector found nothing, so that no rerun looks again."""
         target.check(video)
-        return self._cached(key, lambda: self._find(video, target))
-
-    def fingers(self, video: Video, track: Track) -> Masks:
-        key = fingerprint(track.key, "fingers", self.sam.name, self.sam.size)
-        return self._cached(key, lambda: track_fingers(self.sam, video, track.masks, track.boxes))
-
-    def _find(self, video: Video, target: Target) -> Masks:
+        findings: list[Finding] = []
         if target.mask:
             masks = read_masks(target.mask, video)
             if not any(mask.any() for mask in masks):
                 raise InputError(f"mask {target.mask} is empty on every frame")
-            return masks
-        anchor = 0 if target.at is None else video.frame_at(target.at)
-        frame = next(islice(video.frames(), anchor, None))
-        start = self.sam.segment(frame, target.box) if target.box else self.sam.segment_at(frame, *target.point or ())
-        if not start.any():
-            raise InputError(f"SAM found no object at that {'box' if target.box else 'point'} in {video.path}")
-        return follow_both_ways(self.sam, video, anchor, start, "tracking the object")
+        else:
+            if target.needs_detector:
+                findings, seeds = self._detected(video, target, cuts)
+                review(findings)
+            else:
+                anchor = 0 if target.at is None else video.frame_at(target.at)
+                seeds = [Seed(range(len(video)), anchor, partial(self._outline, video, target))]
+            masks = follow_both_ways(self.sam, video, seeds, "tracking the object", cuts)
+            masks = without_strangers(video, masks, cuts, [seed.anchor for seed in seeds])
+        faces = find_faces(video, cuts) if any(mask.any() for mask in masks) else []
+        track = Track(key, masks, Notes(fps=video.timeline.fps, cuts=tuple(cuts), faces=faces, findings=findings))
+        track.save(self.cache)
+        return track
 
-    def _cached(self, key: str, find: Callable[[], Masks]) -> Masks:
-        if self.path(key).exists():
-            return Masks.load(self.path(key))
-        masks = find()
-        masks.save(self.path(key))
-        return masks
+    def fingers(self, video: Video, track: Track) -> Masks:
+        key = fingerprint(track.key, "fingers", self.sam.name, self.sam.size)
+        if not track_path(self.cache, key).exists():
+            masks = track_fingers(self.sam, video, track.masks, track.boxes)
+            Track(key, masks, Notes(fps=track.notes.fps)).save(self.cache)
+        return Track.load(self.cache, key).masks
+
+    def _detected(self, video: Video, target: Target, cuts: Sequence[int]) -> tuple[list[Finding], list[Seed]]:
+        """Each shot has an object of its own, unless `at` names one frame, whose object is followed everywhere."""
+        spans = shots = shots_of(len(video), cuts)
+        only = None if target.at is None else video.frame_at(target.at)
+        if only is not None:
+            shots, spans = [shot for shot in shots if only in shot], [range(len(video))]
+        findings = self.finder.search(video, shots, target.text, only)
+        return findings, [
+            Seed(span, held.frame, partial(self.sam.segment, box=held.box))
+            for span, finding in zip(spans, findings, strict=True)
+            if (held := finding.held)
+        ]
+
+    def _outline(self, video: Video, target: Target, frame: Frame) -> Mask:
+        mask = self.sam.segment(frame, target.box) if target.box else self.sam.segment_at(frame, *target.point or ())
+        if not mask.any():
+            raise InputError(f"SAM found no object at that {'box' if target.box else 'point'} in {video.path}")
+        return mask

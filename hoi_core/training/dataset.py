@@ -1,57 +1,33 @@
-"""A prepared dataset: a Parquet shard of encoded pairs for each clip, and a manifest for each version.
+"""A prepared dataset: a Parquet shard of encoded pairs for each part of a clip, and a manifest for each version.
 
 Shards are named by content and never rewritten, so a new version changes nothing under a running job.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from pydantic import BaseModel
 from safetensors.torch import load, save
 from upath import UPath
 
 from hoi_core.errors import InputError
+from hoi_core.listing import files_under
 from hoi_core.models.conditioning import Tensors
 from hoi_core.models.pretrained import ENCODER_PARTS, fetch
 from hoi_core.recipe import STAGES, Recipe, Stage, differences
 from hoi_core.store import content_digest, fingerprint, locate, read_json, staged, write_json
+from hoi_core.training.manifest import Manifest, Split
 from hoi_core.training.pairs import Pair
 
 VERSION = 1
-Split = Literal["train", "validation", "test"]
 SCHEMA = pa.schema(
     [(name, pa.int32()) for name in ("first_frame", "variant", "width", "height")]
     + [(stage, pa.large_binary()) for stage in STAGES],  # safetensors, in fp16
     metadata={"version": str(VERSION)},
 )
-
-
-class Clip(BaseModel):
-    id: str
-    video: str
-    split: Split
-    shard: str
-    buckets: list[tuple[int, int]]  # of each row
-
-
-class Rejection(BaseModel):
-    id: str
-    reason: str
-
-
-class Manifest(BaseModel):
-    recipe: dict[str, Any]
-    encoding: dict[str, Any]
-    clips: list[Clip]
-    rejected: list[Rejection]
-
-    @property
-    def fingerprint(self) -> str:
-        return fingerprint(self.model_dump(mode="json"))
 
 
 @dataclass(frozen=True)
@@ -95,8 +71,8 @@ class Dataset:
             raise InputError(f"dataset {self.root} was encoded for another recipe; in this one, {'; '.join(changes)}")
 
     def samples(self, split: Split) -> list[Sample]:
-        clips = (clip for clip in self.manifest.clips if clip.split == split)
-        return [Sample(clip.shard, row, bucket) for clip in clips for row, bucket in enumerate(clip.buckets)]
+        shards = (shard for clip in self.manifest.clips if clip.split == split for shard in clip.shards)
+        return [Sample(shard.key, row, bucket) for shard in shards for row, bucket in enumerate(shard.buckets)]
 
     def read(self, samples: Iterable[Sample], stage: Stage) -> Tensors:
         """A batch, in fp32. The samples share a bucket."""
@@ -112,7 +88,15 @@ def shard_path(root: UPath, shard: str) -> UPath:
     return root / "shards" / f"{shard}.parquet"
 
 
-def write_shard(path: UPath, pairs: Iterable[Pair]) -> None:
+def thumbnail_path(root: UPath, shard: str) -> UPath:
+    return root / "thumbnails" / f"{shard}.jpg"
+
+
+def stored_shards(root: UPath) -> set[str]:
+    return {name.removesuffix(".parquet") for name in files_under(root / "shards")}
+
+
+def write_shard(path: UPath, pairs: Iterable[Pair], signature: str) -> None:
     """A row group for each pair, so that one can be read alone."""
     with (
         staged(path) as partial,
@@ -122,12 +106,16 @@ def write_shard(path: UPath, pairs: Iterable[Pair]) -> None:
             encoded = [_serialised(pair.tensors[stage]) for stage in STAGES]
             row = (pair.first_frame, pair.variant, *pair.bucket, *encoded)
             writer.write_table(pa.table([[value] for value in row], schema=SCHEMA))
+        writer.add_key_value_metadata({"signature": signature})
 
 
-def shard_buckets(path: UPath) -> list[tuple[int, int]]:
+def describe_shard(path: UPath) -> tuple[list[tuple[int, int]], str]:
+    """Each row's bucket, and the signature of the footage."""
     with path.open("rb") as reader:
-        table = pq.ParquetFile(reader).read(columns=["width", "height"], use_threads=False)
-    return list(zip(table["width"].to_pylist(), table["height"].to_pylist(), strict=True))
+        file = pq.ParquetFile(reader)
+        table = file.read(columns=["width", "height"], use_threads=False)
+    buckets = list(zip(table["width"].to_pylist(), table["height"].to_pylist(), strict=True))
+    return buckets, file.metadata.metadata[b"signature"].decode()
 
 
 def _serialised(tensors: Tensors) -> bytes:

@@ -7,8 +7,10 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 from hoi_core.arrays import Array, Boxes, Frame
-from hoi_core.layout.geometry import resized, runs
+from hoi_core.layout.box_track import BoxTrack
+from hoi_core.layout.geometry import resized
 from hoi_core.layout.hole import plan_holes
+from hoi_core.layout.keep import Keep
 from hoi_core.layout.plan import Layout, place, with_aspect
 from hoi_core.layout.product import Product
 from hoi_core.layout.view import View, plan_views
@@ -19,10 +21,21 @@ from hoi_core.recipe import Pairs, Recipe, Stage
 @dataclass(frozen=True)
 class TrainingClip:
     shape: tuple[int, ...]
-    steady: Boxes  # (N, 5)
-    cover: Boxes  # (N, 5)
-    read: Callable[[range], Frame]  # (F, H, W, 3)
+    boxes: BoxTrack
+    keep: Keep | None
+    read: Callable[[range], Iterator[Frame]]
     reference_for: Callable[[range], Product]
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A pair before it is encoded."""
+
+    frames: range
+    variant: int
+    view: View
+    layout: Layout
+    seed: int
 
 
 @dataclass(frozen=True)
@@ -33,38 +46,34 @@ class Pair:
     tensors: dict[Stage, Tensors]
 
 
-def make_pairs(clip: TrainingClip, conditioner: Conditioner, seed: int) -> Iterator[Pair]:
+def draw_pairs(clip: TrainingClip, recipe: Recipe, seed: int) -> Iterator[Draw]:
     """Each variant cuts the clip into windows at another offset, with its own decoy and jitter."""
-    recipe = conditioner.recipe
+    length, cover = recipe.views.window, clip.boxes.cover
     for variant in range(recipe.pairs.variants):
         rng = np.random.default_rng([seed, variant])
-        for run in runs(~np.isnan(clip.steady[:, 0])):
-            length = recipe.views.window
-            if len(run) < length:
-                continue
+        for run in clip.boxes.appearances:
             first = run.start + int(rng.integers(len(run) % length + 1))
             windows = [range(start, start + length) for start in range(first, run.stop - length + 1, length)]
             # The decoy plays the old object of a swap, so that the hole does not give the answer's shape away.
             decoy_aspect = recipe.pairs.decoy_aspect ** rng.uniform(-1, 1)
-            holes = plan_holes(with_aspect(clip.cover, decoy_aspect), clip.cover, clip.shape, recipe.hole)
-            for window, view in zip(
-                windows, plan_views(holes.bounds(), windows, clip.shape, recipe.views), strict=True
-            ):
+            holes = plan_holes(with_aspect(cover, decoy_aspect), cover, clip.shape, recipe.hole, clip.keep)
+            views = plan_views(holes.bounds(), windows, clip.shape, recipe.views)
+            for window, view in zip(windows, views, strict=True):
                 product = _tinted(clip.reference_for(window), recipe.pairs, rng)
-                layout = Layout(product, _jittered_boxes(clip, product, decoy_aspect, recipe, rng), holes)
-                yield Pair(window.start, variant, view.size, _encode(clip, window, view, layout, conditioner, rng))
+                layout = Layout(product, _jittered_boxes(clip, product, decoy_aspect, recipe, rng), holes, [run])
+                yield Draw(window, variant, view, layout, int(rng.integers(1 << 60)))
 
 
-def _encode(
-    clip: TrainingClip, frames: range, view: View, layout: Layout, conditioner: Conditioner, rng: np.random.Generator
-) -> dict[Stage, Tensors]:
-    crops = np.stack([view.crop(frame) for frame in clip.read(frames)])
-    window = Window.seen(crops, list(frames), layout, view)
+def encode_pair(clip: TrainingClip, draw: Draw, conditioner: Conditioner) -> Pair:
+    crops = np.stack([draw.view.crop(frame) for frame in clip.read(draw.frames)])
+    window = Window.seen(crops, list(draw.frames), draw.layout, draw.view)
+    rng = np.random.default_rng(draw.seed)
     key_frame = _degraded(crops[0], window.hole[0, 0, 0].numpy(), conditioner.recipe.pairs, rng)
-    return {
-        "keyframe": conditioner.keyframe(window, layout.product, with_answer=True),
+    tensors: dict[Stage, Tensors] = {
+        "keyframe": conditioner.keyframe(window, draw.layout.product, with_answer=True),
         "video": conditioner.video(window, key_frame, with_answer=True),
     }
+    return Pair(draw.frames.start, draw.variant, draw.view.size, tensors)
 
 
 def _tinted(product: Product, settings: Pairs, rng: np.random.Generator) -> Product:
@@ -77,7 +86,7 @@ def _jittered_boxes(
     clip: TrainingClip, product: Product, decoy_aspect: float, recipe: Recipe, rng: np.random.Generator
 ) -> Boxes:
     scale = 1 + recipe.pairs.scale_jitter * rng.uniform(-1, 1)
-    decoy = with_aspect(clip.steady, decoy_aspect)
+    decoy = with_aspect(clip.boxes.steady, decoy_aspect)
     boxes = place(decoy, product.aspect, recipe, rotate=recipe.pairs.angle_jitter * rng.uniform(-1, 1))
     return resized(boxes, boxes[:, 2:4] * scale)
 

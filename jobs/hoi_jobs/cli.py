@@ -64,12 +64,13 @@ def build_parser() -> argparse.ArgumentParser:
     reenact.add_argument("product", help="a photo; without transparency it is cut out by SAM")
     reenact.add_argument("--model", required=True, help="a bundle, models:/name@alias, or draft")
     reenact.add_argument("--out", required=True, metavar="FILE.mp4")
-    held = reenact.add_mutually_exclusive_group(required=True)
+    held = reenact.add_mutually_exclusive_group()
     held.add_argument("--box", type=_coordinates(4), metavar="X0,Y0,X1,Y1", help="around the held object, in pixels")
     held.add_argument("--point", type=_coordinates(2), metavar="X,Y", help="on the held object")
     held.add_argument("--mask", metavar="VIDEO_OR_DIR", help="the held object on every frame, white on black")
+    held.add_argument("--text", metavar="T", help="names the held object; with none of these four, a detector finds it")
     reenact.add_argument(
-        "--at", type=_number(0), metavar="SECONDS", help="when the box or point holds (default: the start)"
+        "--at", type=_number(0), metavar="SECONDS", help="when the box, point or text holds (default: the start)"
     )
     reenact.add_argument("--start", type=_number(0), default=0.0, metavar="S", help="leave out what comes before")
     reenact.add_argument("--end", type=_number(0), metavar="S", help="leave out what comes after")
@@ -85,9 +86,10 @@ def build_parser() -> argparse.ArgumentParser:
     reenact.add_argument(
         "--fingers", metavar="VIDEO_OR_DIR", help="for draft: masks of what stays in front (default: SAM)"
     )
+    reenact.add_argument("--keep", metavar="VIDEO_OR_DIR", help="masks of what must not change, besides faces")
 
-    prepare = command("prepare", "turn a table of clips into a training set", "small", caches=True)
-    prepare.add_argument("clips", help="a table with id, video, and box, point or mask")
+    prepare = command("prepare", "turn recordings into a training set", "small", caches=True)
+    prepare.add_argument("clips", help="a folder, a glob or a table of videos")
     prepare.add_argument("--out", required=True, metavar="DATASET")
 
     train = command("train", "train the DiTs, or resume their training", "the dataset's")

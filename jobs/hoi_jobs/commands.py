@@ -32,11 +32,13 @@ def reenact(arguments: Namespace) -> int:
 
     if arguments.end is not None and arguments.end <= arguments.start:
         raise InputError(f"--end {arguments.end:g} is not after --start {arguments.start:g}")
+    masks = {name: locate(url) if (url := getattr(arguments, name)) else None for name in ("mask", "fingers", "keep")}
     swap = Swap(
         locate(arguments.video),
         locate(arguments.product),
-        Target(arguments.box, arguments.point, locate(arguments.mask) if arguments.mask else None, arguments.at),
-        fingers=locate(arguments.fingers) if arguments.fingers else None,
+        Target(arguments.box, arguments.point, masks["mask"], arguments.at, arguments.text),
+        fingers=masks["fingers"],
+        keep=masks["keep"],
         audio=arguments.audio if arguments.audio in ("keep", "drop") else locate(arguments.audio),
         **{name: getattr(arguments, name) for name in ("start", "end", "product_box", "scale", "rotate", "seed")},
     )
@@ -51,13 +53,14 @@ def reenact(arguments: Namespace) -> int:
 
 
 def prepare(arguments: Namespace) -> int:
-    from hoi_core.media.tables import read_video_table
+    from hoi_core.media.sources import list_videos
 
-    recipe, rows = _recipe(arguments, "small"), read_video_table(locate(arguments.clips))
+    recipe, root = _recipe(arguments, "small"), require_folder(locate(arguments.out))
+    cache = require_folder(locate(arguments.cache or root / "cache"))
+    rows = list_videos(locate(arguments.clips), outputs=(root, cache))
     from hoi_pipelines.prepare import prepare
 
-    cache = require_folder(locate(arguments.cache)) if arguments.cache else None
-    dataset = prepare(rows, recipe, require_folder(locate(arguments.out)), cache)
+    dataset = prepare(rows, recipe, root, cache).dataset
     print(dataset.root)
     return SOME_ITEMS_FAILED if dataset.manifest.rejected else DONE
 

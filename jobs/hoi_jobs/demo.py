@@ -15,7 +15,8 @@ from hoi_core.media.video import Video
 from hoi_core.recipe import STAGES, Recipe
 from hoi_core.render.dit import DitRenderer
 from hoi_core.render.reenact import Swap, reenact
-from hoi_core.reports.demo_page import hole_panel, product_panel, write_page, write_side_by_side
+from hoi_core.reports.demo_page import hole_panel, product_panel, write_side_by_side
+from hoi_core.reports.pages import write_html
 from hoi_core.store import write_json
 from hoi_core.studio.files import write_clip
 from hoi_core.studio.swaps import StudioSwap, score
@@ -64,7 +65,7 @@ def demo(out: UPath, recipe: Recipe, clips: int, cache: UPath) -> UPath:
     scores = score(renderer)
     write_json(out / "scores.json", asdict(scores))
     parameters = {str(stage): denoiser.transformer.num_parameters() for stage, denoiser in renderer.denoisers.items()}
-    write_page(out / "index.html", list(swaps), scores, parameters)
+    write_html(out / "index.html", "demo_page.html", folders=list(swaps), scores=scores, parameters=parameters)
     announce(
         f"PSNR in the hole: {scores.hole:.1f} dB, against {scores.hole_from_condition:.1f} for the decoded condition"
     )

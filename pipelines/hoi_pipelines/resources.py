@@ -20,10 +20,13 @@ def worker_resources(cluster: Cluster) -> dict[str, int]:
     return {"CPU": cluster.cpus, "GPU": 1} if cluster.gpu else {"CPU": cluster.cpus}
 
 
+def live_nodes() -> list[dict[str, float]]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
 def slots(each: dict[str, int]) -> int:
     """How many workers of this size the nodes that are up now can hold."""
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return sum(int(min(node.get(name, 0) // amount for name, amount in each.items())) for node in nodes)
+    return sum(int(min(node.get(name, 0) // amount for name, amount in each.items())) for node in live_nodes())
 
 
 def require(count: int, each: dict[str, int]) -> None:

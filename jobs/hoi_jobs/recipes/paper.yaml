@@ -1,6 +1,6 @@
 # The paper's setting on 8 H100s, with our additions off. It gives no hyperparameters, so these are wan14b's.
 extends: wan14b
-hole: {kind: paper}
+hole: {kind: paper, keep_faces: false}
 placement: {turn: false, size: hole}
 colour_anchor: false
 views:

@@ -1,0 +1,71 @@
+"""Which files a store holds, and whether they have changed, without reading them."""
+
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from upath import UPath
+
+from hoi_core.errors import InputError
+from hoi_core.store import fingerprint, locate
+
+# What stores report that changes with a file's content. `created` is a local file's ctime, which no copy can preserve.
+MARKS = ("ETag", "etag", "generation", "LastModified", "Last-Modified", "last_modified", "mtime", "created")
+REQUESTS_AT_ONCE = 32
+
+
+class Stamp(NamedTuple):
+    size: int
+    mark: str | None  # None where the file is missing or its store tells nothing, so that it must be read
+
+
+def files_under(folder: UPath, depth: int | None = None) -> list[str]:
+    """The paths below `folder`, as it is now; none if it does not exist."""
+    if isinstance(folder, Path):
+        return list(_walk(str(folder), depth))
+    folder.fs.invalidate_cache()
+    prefix = f"{folder.path.rstrip('/')}/"
+    names = folder.fs.find(folder.path, maxdepth=depth)
+    return [name.removeprefix(prefix) for name in names if name.startswith(prefix) and not name.endswith("/")]
+
+
+def _walk(root: str, depth: int | None) -> Iterable[str]:
+    """fsspec would not enter linked folders, and would pass over those that it may not read."""
+
+    def refuse(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError):
+            raise InputError(f"cannot list {error.filename}: {error.strerror}")
+
+    entered = set()
+    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
+        entered.add(Path(folder).resolve())
+        below = Path(folder).relative_to(root)
+        yield from ((below / name).as_posix() for name in names)
+        goes_on = depth is None or len(below.parts) + 1 < depth
+        subfolders[:] = [
+            name
+            for name in sorted(subfolders)
+            if goes_on and not name.startswith((".", "lost+found")) and Path(folder, name).resolve() not in entered
+        ]
+
+
+def stamps_of(urls: Iterable[str]) -> dict[str, Stamp]:
+    """For files, and for folders of files."""
+    urls = list(urls)
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE if any("://" in url for url in urls) else 1) as pool:
+        return dict(zip(urls, pool.map(_stamp, urls), strict=True))
+
+
+def _stamp(url: str) -> Stamp:
+    try:
+        path = locate(url)
+        path.fs.invalidate_cache(path.path)
+        info = path.fs.info(path.path)
+        files = path.fs.ls(path.path, detail=True) if info["type"] == "directory" else [info]
+    except (InputError, FileNotFoundError, NotADirectoryError, PermissionError):  # the stage that reads it says so
+        return Stamp(0, None)
+    marks = {file["name"]: [file["size"], *(str(file[name]) for name in MARKS if name in file)] for file in files}
+    is_telling = all(len(mark) > 1 for mark in marks.values())
+    return Stamp(sum(file["size"] or 0 for file in files), fingerprint(marks) if is_telling else None)

@@ -1,0 +1,43 @@
+"""The same footage twice, also after it was re-encoded or resized."""
+
+from base64 import b64decode, b64encode
+from collections import defaultdict
+
+import cv2
+import numpy as np
+from scipy.spatial import KDTree
+
+from hoi_core.media.clean_clips import CleanClip
+from hoi_core.media.masks import Masks
+from hoi_core.preparation.items import Item, Part, Problem
+
+GRID = 8  # cells a side
+# Levels of 255, in any one cell. Two takes in one studio must differ, and a perceptual hash would match them.
+TOLERANCE = 10
+MASK_LEVEL = 50  # of a full cell: two tracks of one object may differ by a fifth of a cell
+
+
+def signature_of(clip: CleanClip, masks: Masks) -> str:
+    """Three frames on a coarse grid, with their masks, since one video may show two held objects."""
+    cells = []
+    for index in np.linspace(0, len(masks) - 1, 3).round().astype(int).tolist():
+        picture = np.dstack([clip[index], MASK_LEVEL * masks[index].astype(np.uint8)])
+        cells.append(cv2.resize(picture, (GRID, GRID), interpolation=cv2.INTER_AREA))
+    return b64encode(np.stack(cells).tobytes()).decode()
+
+
+def mark_duplicates(items: list[Item]) -> None:
+    """Of equal parts, the one with the most pixels stays, and then the one with the first id."""
+    by_length: dict[int, list[tuple[Item, Part]]] = defaultdict(list)
+    for item in sorted(items, key=lambda item: (-item.scan.width * item.scan.height if item.scan else 0, item.row.id)):
+        for part in item.open_parts:
+            by_length[len(part.frames)].append((item, part))
+    for group in by_length.values():
+        signatures = np.array([np.frombuffer(b64decode(part.signature), np.uint8) for _, part in group])
+        tree = KDTree(signatures)
+        for position, (item, part) in enumerate(group):
+            if part.problem:
+                continue
+            for other in tree.query_ball_point(signatures[position], TOLERANCE, p=np.inf):
+                if other > position and not (twin := group[other][1]).problem:
+                    twin.problem = Problem(kind="duplicate", reason=f"the same footage as {item.row.id}")

@@ -1,0 +1,42 @@
+"""Which frames of a track are fit to train on."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from hoi_core.arrays import Array, Mask
+from hoi_core.layout.geometry import runs
+from hoi_core.preparation.items import Unusable
+from hoi_core.recipe import Recipe
+from hoi_core.tracking.sam import bounding_rect
+
+SCENERY = 0.7  # share of the frame beyond which a mask has spilled over the scene
+SIZE_JUMP = 3  # times the area, from one frame to the next
+
+
+def usable_runs(masks: Iterable[Mask], recipe: Recipe, is_given: bool) -> list[range]:
+    """Stretches of at least a window in which the object is tracked and large enough. Given masks cannot be lost."""
+    measured = np.array([(mask.mean(), *bounding_rect(mask)) for mask in masks])
+    areas, window = measured[:, 0], recipe.views.window
+    seen = runs(areas > 0)
+    if (longest := max(map(len, seen), default=0)) < window:
+        raise Unusable(
+            "lost track", f"the object is in view for at most {longest} frames in a row; a window is {window}"
+        )
+    tracked = seen if is_given else runs((areas > 0) & (areas < SCENERY), _jumps(areas, measured[:, 1:]))
+    if not (whole := [run for run in tracked if len(run) >= window]):
+        raise Unusable("lost track", f"the mask jumps or spills over the scene in every window of {window} frames")
+    sizes = [float(np.median(areas[run])) for run in whole]
+    if max(sizes) < (least := recipe.clips.least_area):
+        raise Unusable(
+            "tiny object", f"the object covers {max(sizes):.3%} of the frame; clips.least_area asks for {least:.3%}"
+        )
+    return [run for run, size in zip(whole, sizes, strict=True) if size >= least]
+
+
+def _jumps(areas: Array, rects: Array) -> list[int]:
+    """The frames whose mask lies clear of the one before, or has leapt in size."""
+    is_apart = (np.minimum(rects[1:, 2:], rects[:-1, 2:]) <= np.maximum(rects[1:, :2], rects[:-1, :2])).any(axis=1)
+    has_leapt = np.maximum(areas[1:], areas[:-1]) > SIZE_JUMP * np.minimum(areas[1:], areas[:-1])
+    jumps: list[int] = (1 + np.flatnonzero(is_apart | has_leapt)).tolist()
+    return jumps

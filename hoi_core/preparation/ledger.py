@@ -1,0 +1,56 @@
+"""What earlier runs made of each row, so that a rerun neither reads unchanged files nor starts Ray for them."""
+
+from collections.abc import Iterable
+from importlib.metadata import version
+
+from hoi_core.listing import stamps_of
+from hoi_core.media.tables import VideoRow
+from hoi_core.preparation.items import PASSING, Item
+from hoi_core.preparation.stage import Workspace
+from hoi_core.store import fingerprint, read_json, write_json
+from hoi_core.training.dataset import stored_shards
+
+VERSION = 1
+LABELS = {"id", "group", "split", "extra"}  # columns that change nothing in a clip's shards
+
+
+class Ledger:
+    """It only saves time: without it, the stages find their results by content."""
+
+    def __init__(self, workspace: Workspace, rows: list[VideoRow], track_device: str) -> None:
+        self._path = workspace.root / "ledger.json"
+        recipe = workspace.recipe.model_dump(
+            mode="json", include={"seed": True, "tracking": True, "clips": {"longest", "least_area"}}
+        )
+        settings = fingerprint(recipe, workspace.encoding, track_device, version("idit-hoi"))
+        self._stamps = stamps_of({name for row in rows for name in (row.video, row.mask) if name})
+        self._keys = {row.id: self._key(row, settings) for row in rows}
+        stored = read_json(self._path, "ledger", VERSION)["clips"] if self._path.exists() else {}
+        shards = stored_shards(workspace.root)
+        self.known: dict[str, Item] = {}
+        for row in rows:
+            if entry := stored.get(self._keys[row.id]):
+                item = Item(row=row, **entry)
+                if all(part.shard in shards for part in item.open_parts):
+                    self.known[row.id] = item
+
+    def size_of(self, row: VideoRow) -> int:
+        return self._stamps[row.video].size
+
+    def save(self, items: Iterable[Item]) -> None:
+        entries = {
+            key: item.model_dump(mode="json", exclude={"row", "was_tracked", "was_encoded"}, exclude_defaults=True)
+            for item in items
+            if (key := self._keys[item.row.id]) and _is_lasting(item)
+        }
+        write_json(self._path, {"version": VERSION, "clips": entries})
+
+    def _key(self, row: VideoRow, settings: str) -> str | None:
+        stamps = [self._stamps[name] for name in (row.video, row.mask) if name]
+        if not all(stamp.mark for stamp in stamps):
+            return None
+        return fingerprint(row.model_dump(exclude=LABELS), stamps, settings)
+
+
+def _is_lasting(item: Item) -> bool:
+    return not any(problem and problem.kind in PASSING for problem in (item.problem, *(p.problem for p in item.parts)))

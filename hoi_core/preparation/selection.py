@@ -1,0 +1,81 @@
+"""From finished items to a manifest: what is in, in which split, and why the rest is not."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+from hoi_core.errors import InputError
+from hoi_core.media.tables import VideoRow
+from hoi_core.preparation.duplicates import mark_duplicates
+from hoi_core.preparation.items import Item, Part, Problem
+from hoi_core.preparation.stage import Workspace
+from hoi_core.store import seed_from
+from hoi_core.training.manifest import Clip, Gap, Manifest, Rejection, Shard, Split
+
+
+def select(items: list[Item], workspace: Workspace) -> Manifest:
+    """Every item becomes a clip or a rejection. The result does not depend on their order."""
+    items = [item.model_copy(update={"parts": [part.model_copy() for part in item.parts]}) for item in items]
+    items.sort(key=lambda item: item.row.id)
+    recipe = workspace.recipe
+    if recipe.clips.drop_duplicates:
+        mark_duplicates(items)
+    accepted = [item for item in items if item.open_parts]
+    splits = assign_splits(accepted, recipe.pairs.validation_share)
+    return Manifest(
+        recipe=recipe.model_dump(mode="json", exclude={"preparation"}),
+        encoding=workspace.encoding,
+        clips=[_clip(item, split) for item, split in zip(accepted, splits, strict=True)],
+        rejected=[_rejection(item) for item in items if not item.open_parts],
+    )
+
+
+def _clip(item: Item, split: Split) -> Clip:
+    assert item.scan
+    fps = item.scan.fps
+
+    def times(part: Part) -> dict[str, Any]:
+        return {"start": round(item.row.start + part.first / fps, 2), "end": round(item.row.start + part.stop / fps, 2)}
+
+    shards = [
+        Shard(key=part.shard, buckets=part.buckets, doubtful=part.doubtful, **times(part)) for part in item.open_parts
+    ]
+    gaps = [Gap(**part.problem.model_dump(), **times(part)) for part in item.parts if part.problem]
+    return Clip(id=item.row.id, video=item.row.video, extra=item.row.extra, split=split, shards=shards, left_out=gaps)
+
+
+def _rejection(item: Item) -> Rejection:
+    problem = item.problem or _main_problem(item.parts)
+    return Rejection(id=item.row.id, video=item.row.video, extra=item.row.extra, **problem.model_dump())
+
+
+def _main_problem(parts: list[Part]) -> Problem:
+    """That of the longest part, with a count of all."""
+    problems = [part.problem for part in sorted(parts, key=lambda part: -len(part.frames)) if part.problem]
+    if len(problems) == 1:
+        return problems[0]
+    counts = ", ".join(f"{count} {kind}" for kind, count in Counter(problem.kind for problem in problems).most_common())
+    return Problem(kind=problems[0].kind, reason=f"{problems[0].reason} (its {len(problems)} parts: {counts})")
+
+
+def check_splits(rows: list[VideoRow]) -> None:
+    stated: dict[str, Split] = {}
+    for row in rows:
+        if row.group and row.split and stated.setdefault(row.group, row.split) != row.split:
+            raise InputError(f"group {row.group} is in both the {stated[row.group]} and the {row.split} split")
+
+
+def assign_splits(items: list[Item], validation_share: float) -> list[Split]:
+    """Clips of one group, or else of one source video, stay together. A hash decides, so it lasts as data grows."""
+    families = [f"group {item.row.group}" if item.row.group else item.source for item in items]
+    stated = {family: item.row.split for family, item in zip(families, items, strict=True) if item.row.split}
+    drawn: dict[str, Split] = defaultdict(lambda: "train")
+    drawn.update(
+        {family: "validation" for family in families if seed_from(family) % 10_000 < validation_share * 10_000}
+    )
+    splits = [
+        item.row.split or stated.get(family) or drawn[family] for family, item in zip(families, items, strict=True)
+    ]
+    if "train" in splits:
+        return splits
+    # A handful of clips may all draw validation.
+    return [item.row.split or stated.get(family) or "train" for family, item in zip(families, items, strict=True)]

@@ -1,0 +1,57 @@
+"""The page that `prepare` writes: counts, reasons, bucket sizes and thumbnails, in one file that opens anywhere."""
+
+from base64 import b64encode
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from upath import UPath
+
+from hoi_core.listing import REQUESTS_AT_ONCE
+from hoi_core.reports.pages import write_html
+from hoi_core.store import fingerprint
+from hoi_core.training.dataset import thumbnail_path
+from hoi_core.training.manifest import Manifest, Shard
+
+MOST_THUMBNAILS = 240  # some 20 kB each
+
+
+def write_dataset_page(root: UPath, manifest: Manifest, name: str) -> UPath:
+    shards = [(clip, shard) for clip in manifest.clips for shard in clip.shards]
+    # Doubtful choices first, but never so many that no ordinary one is seen. A hash samples both evenly.
+    mixed = sorted(shards, key=lambda pair: fingerprint(pair[0].id, pair[1].start))
+    doubtful = [pair for pair in mixed if pair[1].doubtful]
+    sure = [pair for pair in mixed if not pair[1].doubtful]
+    shown = [*doubtful[: max(MOST_THUMBNAILS // 2, MOST_THUMBNAILS - len(sure))], *sure][:MOST_THUMBNAILS]
+    shown.sort(key=lambda pair: (not pair[1].doubtful, pair[0].id, pair[1].start))
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        pictures = list(pool.map(lambda pair: _picture(root, pair[1]), shown))
+
+    rejected, gaps = defaultdict(list), defaultdict(list)
+    for rejection in manifest.rejected:
+        rejected[rejection.kind].append(rejection)
+    for clip in manifest.clips:
+        for gap in clip.left_out:
+            gaps[gap.kind].append((clip.id, gap))
+    splits: dict[str, Counter[str]] = defaultdict(Counter)
+    for clip, shard in shards:
+        splits[clip.split].update(clips=int(shard is clip.shards[0]), parts=1, pairs=len(shard.buckets))
+    write_html(
+        root / name,
+        "dataset_page.html",
+        manifest=manifest,
+        splits=splits,
+        buckets=Counter(bucket for _, shard in shards for bucket in shard.buckets).most_common(),
+        rejected=rejected,
+        gaps=gaps,
+        parts=len(shards),
+        doubtful=len(doubtful),
+        thumbnails=[(*pair, picture) for pair, picture in zip(shown, pictures, strict=True)],
+    )
+    return root / name
+
+
+def _picture(root: UPath, shard: Shard) -> str | None:
+    with suppress(FileNotFoundError):  # training needs none, so they may have been cleared away
+        return b64encode(thumbnail_path(root, shard.key).read_bytes()).decode()
+    return None

@@ -1,0 +1,40 @@
+"""One picture of a training pair: the mask and box, the hole and view, and the reference."""
+
+import cv2
+import numpy as np
+from PIL import Image, ImageOps
+from upath import UPath
+
+from hoi_core.arrays import Array, Boxes, Frame, Mask
+from hoi_core.layout.geometry import corners
+from hoi_core.layout.plan import Layout
+from hoi_core.layout.view import View
+from hoi_core.store import staged
+
+SIDE = 256  # pixels, of a panel's longer side
+MASK, BOX, HOLE, VIEW, BACKDROP = (255, 0, 200), (255, 230, 0), (255, 255, 255), (0, 220, 255), (128, 128, 128)
+
+
+def write_thumbnail(path: UPath, frame: Frame, mask: Mask, box: Boxes, layout: Layout, view: View, index: int) -> None:
+    height, width = frame.shape[:2]
+    scale = min(SIDE / max(height, width), 2)
+    whole = View(0, 0, width, height, (max(round(width * scale), 1), max(round(height * scale), 1)))
+    small = whole.crop(frame)
+    tracked = _tinted(small, 0.45 * cv2.resize(mask.astype(np.float32), whole.size, interpolation=cv2.INTER_AREA), MASK)
+    _outline(tracked, scale * corners(box), BOX)
+    holed = _tinted(small, 0.7 * layout.holes.weights(index, whole), HOLE)
+    seen = np.array([view.x + view.width / 2, view.y + view.height / 2, view.width, view.height, 0])
+    _outline(holed, scale * corners(seen), VIEW)
+    photo = ImageOps.pad(layout.product.image, (min(whole.size), whole.size[1]))
+    reference = Image.alpha_composite(Image.new("RGBA", photo.size, BACKDROP), photo).convert("RGB")
+    with staged(path) as partial:
+        Image.fromarray(np.hstack([tracked, holed, np.asarray(reference)])).save(partial, "JPEG", quality=80)
+
+
+def _tinted(frame: Frame, weights: Array, colour: tuple[int, int, int]) -> Frame:
+    tinted: Frame = (frame + weights[..., None] * (np.array(colour) - frame)).astype(np.uint8)
+    return tinted
+
+
+def _outline(frame: Frame, points: Array, colour: tuple[int, int, int]) -> None:
+    cv2.polylines(frame, [np.rint(points).astype(np.int32)], True, colour, 1, cv2.LINE_AA)

@@ -1,0 +1,82 @@
+"""A track, and its file: the held object's masks, with the video's cuts and faces."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pydantic import BaseModel
+from upath import UPath
+
+from hoi_core.arrays import Array
+from hoi_core.layout.box_track import BoxTrack
+from hoi_core.media.masks import Masks
+from hoi_core.store import check_version, staged
+from hoi_core.tracking.boxes import fit_boxes
+from hoi_core.tracking.faces import Sighting, steady_faces
+from hoi_core.tracking.finding import Finding
+
+VERSION = 1
+ROW_GROUP = 256  # frames, so that a stretch of a long track is read alone
+
+
+class Notes(BaseModel):
+    fps: float
+    cuts: tuple[int, ...] = ()
+    faces: list[Sighting] = []
+    findings: list[Finding] = []  # one a shot, if a detector chose the object
+
+    def within(self, frames: range) -> "Notes":
+        """As if the video had only `frames`."""
+        cuts = tuple(cut - frames.start for cut in self.cuts if cut in frames[1:])
+        faces = [seen._replace(frame=seen.frame - frames.start) for seen in self.faces if seen.frame in frames]
+        return self.model_copy(update={"cuts": cuts, "faces": faces})
+
+
+@dataclass(frozen=True)
+class Track:
+    key: str
+    masks: Masks
+    notes: Notes
+
+    @cached_property
+    def boxes(self) -> BoxTrack:
+        return fit_boxes(self.masks, self.notes.fps, self.notes.cuts)
+
+    @property
+    def faces(self) -> Array:
+        """(N, F, 4)"""
+        return steady_faces(self.notes.faces, len(self.masks), self.notes.fps, self.notes.cuts)
+
+    def save(self, cache: UPath) -> None:
+        metadata = {"version": str(VERSION), "notes": self.notes.model_dump_json()}
+        schema = pa.schema([("png", pa.large_binary())], metadata=metadata)
+        with (
+            staged(track_path(cache, self.key)) as partial,
+            pq.ParquetWriter(partial, schema, write_statistics=False) as writer,
+        ):
+            for first in range(0, len(self.masks), ROW_GROUP):
+                pngs = [self.masks.png(index) for index in range(len(self.masks))[first : first + ROW_GROUP]]
+                writer.write_table(pa.table([pngs], schema=schema))
+
+    @classmethod
+    def load(cls, cache: UPath, key: str, frames: range | None = None) -> "Track":
+        with track_path(cache, key).open("rb") as reader:
+            file = pq.ParquetFile(reader)
+            metadata = file.schema_arrow.metadata
+            check_version(int(metadata[b"version"]), VERSION, f"track {track_path(cache, key)}")
+            frames = frames or range(file.metadata.num_rows)
+            masks = Masks(
+                png
+                for group in range(frames[0] // ROW_GROUP, frames[-1] // ROW_GROUP + 1)
+                for index, png in enumerate(
+                    file.read_row_group(group, use_threads=False)["png"].to_pylist(), group * ROW_GROUP
+                )
+                if index in frames
+            )
+        return cls(key, masks, Notes(**json.loads(metadata[b"notes"])).within(frames))
+
+
+def track_path(cache: UPath, key: str) -> UPath:
+    return cache / "tracks" / f"{key}.parquet"

@@ -1,0 +1,59 @@
+"""One version of a dataset: every input, as a clip or as a rejection."""
+
+from functools import cached_property
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from hoi_core.store import fingerprint
+
+Split = Literal["train", "validation", "test"]
+
+
+class Shard(BaseModel):
+    """The pairs from `start` to `end` seconds of a clip."""
+
+    start: float
+    end: float
+    key: str
+    buckets: list[tuple[int, int]]  # of each row
+    doubtful: bool  # whether the detector chose the right object
+
+
+class Gap(BaseModel):
+    start: float
+    end: float
+    kind: str
+    reason: str
+
+
+class Clip(BaseModel):
+    id: str
+    video: str
+    extra: dict[str, str]  # the table's other columns
+    split: Split
+    shards: list[Shard]
+    left_out: list[Gap]
+
+
+class Rejection(BaseModel):
+    id: str
+    video: str
+    extra: dict[str, str]
+    kind: str
+    reason: str
+
+
+class Manifest(BaseModel):
+    recipe: dict[str, Any]
+    encoding: dict[str, Any]
+    clips: list[Clip]
+    rejected: list[Rejection]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.model_dump(mode="json"))
+
+    @property
+    def pairs(self) -> int:
+        return sum(len(shard.buckets) for clip in self.clips for shard in clip.shards)

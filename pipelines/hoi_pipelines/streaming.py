@@ -1,0 +1,93 @@
+"""Streams items through stages on Ray Data. A Ray row is a parcel of items, so tiny clips share its overhead."""
+
+import json
+import logging
+import uuid
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import ray.data
+from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get, _internal_kv_put
+
+from hoi_core.errors import InputError, RunFailed
+from hoi_core.preparation.items import Item, Problem
+from hoi_core.preparation.stage import Stage, Workspace
+from hoi_pipelines.pools import Pool
+
+PARCEL_ITEMS, PARCEL_BYTES, PARCEL_FRAMES = 32, 1 << 20, 400
+PARCELS_AN_ACTOR = 16  # at the least, so that all finish together
+TRIES = 3
+CRASHED = Problem(kind="failed", reason=f"its worker died {TRIES} times: the file crashes a decoder or exhausts memory")
+
+
+def stream(
+    items: list[Item], sizes: list[int], stages: list[tuple[type[Stage], Pool]], workspace: Workspace
+) -> Iterator[Item]:
+    """What the last stage hands on, in any order. `sizes` are the items' bytes."""
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    most = min(max(len(items) // (PARCELS_AN_ACTOR * max(pool.most for _, pool in stages)), 1), PARCEL_ITEMS)
+    parcels = list(_parcels(zip(items, sizes, strict=True), PARCEL_BYTES, most))
+    flow = ray.data.from_items(parcels, override_num_blocks=len(parcels))
+    flow.context.target_max_block_size = 1  # a block a parcel, or all parts of a recording would go to one actor
+    run = uuid.uuid4().hex
+    for stage, pool in stages:
+        flow = flow.flat_map(
+            _Actor,
+            fn_constructor_args=(stage, workspace, pool.share.device, run),
+            # With more in flight, one actor would queue the few long clips while another stood idle.
+            compute=ray.data.ActorPoolStrategy(
+                min_size=pool.least, max_size=pool.most, max_tasks_in_flight_per_actor=1
+            ),
+            num_cpus=pool.share.cpus,
+            num_gpus=pool.share.gpus,
+        )
+    for batch in flow.iter_batches(batch_size=None, prefetch_batches=0, batch_format="pyarrow"):
+        for parcel in batch["parcel"].to_pylist():
+            content = json.loads(parcel)
+            if "fatal" in content:
+                kind = InputError if content["is_input"] else RunFailed
+                raise kind(f"stopped at clip {content['fatal']} (finished clips are kept for a rerun)")
+            yield from map(Item.model_validate, content["items"])
+
+
+class _Actor:
+    def __init__(self, stage: type[Stage], workspace: Workspace, device: str, run: str) -> None:
+        self.stage, self.run = stage(workspace, device), run
+
+    def __call__(self, row: dict[str, Any]) -> list[dict[str, str]]:
+        content, results = json.loads(row["parcel"]), []
+        if "fatal" in content:
+            return [row]
+        for item in map(Item.model_validate, content["items"]):
+            try:
+                results += self._survive(item)
+            except self.stage.no_fault_of_the_clip as error:
+                fatal = {"fatal": f"{item.row.id}: {error}", "is_input": isinstance(error, InputError)}
+                return [{"parcel": json.dumps(fatal)}]
+        frames = (sum(len(part.frames) for part in item.open_parts) for item in results)
+        return list(_parcels(zip(results, frames, strict=True), PARCEL_FRAMES, PARCEL_ITEMS))
+
+    def _survive(self, item: Item) -> list[Item]:
+        """Ray restarts a dead actor on the same parcel for ever, so the tries are counted where they outlive it."""
+        key = json.dumps([self.run, type(self.stage).__name__, item.row.id, [part.first for part in item.parts[:1]]])
+        tries = int(_internal_kv_get(key) or 0)
+        if tries >= TRIES:
+            item.fail(CRASHED)
+            return item.apart()
+        _internal_kv_put(key, str(tries + 1))
+        try:
+            return self.stage(item)
+        finally:
+            _internal_kv_del(key)
+
+
+def _parcels(weighed: Iterable[tuple[Item, int]], most_weight: int, most_items: int) -> Iterator[dict[str, str]]:
+    parcels: list[list[Item]] = [[]]
+    load = 0
+    for item, weight in weighed:
+        if parcels[-1] and (load + weight > most_weight or len(parcels[-1]) == most_items):
+            parcels.append([])
+            load = 0
+        parcels[-1].append(item)
+        load += weight
+    return ({"parcel": json.dumps({"items": [item.model_dump() for item in items]})} for items in parcels)

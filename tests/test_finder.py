@@ -1,0 +1,92 @@
+"""Finding the held object with the real DETR, OWL-ViT and SAM 2.1, which are downloaded on first use."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from footage import write_video
+from hoi_core.errors import ModelError
+from hoi_core.media.video import Video
+from hoi_core.recipe import Tracking
+from hoi_core.tracking.detector import Detection, Detector
+from hoi_core.tracking.evidence import Evidence
+from hoi_core.tracking.finder import rank
+from hoi_core.tracking.target import Target
+from hoi_core.tracking.track import Track
+from hoi_core.tracking.tracker import Tracker
+from hoi_jobs.cli import main
+from scenes import presenter, square_shot, write_masks
+from support import QUICK, as_flags, prepare_here, recipe_of
+
+SETTINGS = ["tracking.size=256", "tracking.looks=1"]
+SHOWN, ON_THE_WALL = (130, 300, 6), (400, 10, 0)
+
+
+def overlap(one, other):
+    return (one & other).sum() / (one | other).sum()
+
+
+def seen(x, score, colour, area=0.02):
+    return Evidence(Detection((x, 0, x + 10, 10), "cup", 1), score, area, np.eye(3)[colour])
+
+
+def test_an_object_held_on_most_looks_beats_one_strong_look_and_is_tracked_from_its_first_whole_view():
+    looks = {0: [seen(0, 0.6, 0, area=0.01), seen(50, 1, 1)], 10: [seen(5, 0.5, 0)], 20: [seen(9, 0.7, 0)], 30: []}
+    assert [(at, view.detection.box[0], score) for at, view, score in rank(looks)] == [(10, 5, 0.6), (0, 50, 0.333)]
+
+
+def test_a_folder_needs_no_prompt_and_a_clip_with_nothing_held_is_rejected(folder):
+    (folder / "raw").mkdir()
+    frames, (held, _) = presenter(SHOWN, ON_THE_WALL, count=6)
+    write_video(folder / "raw" / "shows.mp4", frames)
+    write_video(folder / "raw" / "nobody.mp4", square_shot(0, 6)[0])
+    manifest = prepare_here(folder / "raw", recipe_of("small", *QUICK, *SETTINGS), folder / "dataset").manifest
+    assert [clip.id for clip in manifest.clips] == ["shows"]
+    assert [(rejection.id, rejection.kind) for rejection in manifest.rejected] == [("nobody", "no held object")]
+    cache = folder / "dataset" / "cache"
+    (track,) = [t for file in cache.glob("tracks/*") if (t := Track.load(cache, file.stem)).notes.findings[0].held]
+    assert min(map(overlap, track.masks, held)) > 0.7
+    assert track.faces.shape[1] >= 1
+
+
+def test_in_doubt_reenact_shows_the_candidates_and_each_can_be_given_back(folder, monkeypatch, capsys):
+    monkeypatch.chdir(folder)
+    frames, masks = presenter((60, 280, 6), (230, 300, -6), count=4)
+    write_video("in.mp4", frames)
+    write_masks("none.mp4", masks[0] & False)
+    photo = Image.new("RGBA", (60, 60))
+    photo.paste((0, 200, 0, 255), (5, 5, 55, 55))
+    photo.save("product.png")
+    command = ["reenact", "in.mp4", "product.png", "--model", "draft", "--fingers", "none.mp4", "--out", "out.mp4"]
+    assert main([*command, *as_flags(SETTINGS)]) == 2
+    printed = capsys.readouterr().err
+    assert "not clear which object is held" in printed
+    assert (folder / "out.candidates.png").exists()
+    assert not (folder / "out.mp4").exists()
+
+    choices = sorted(re.findall(r"--box ([\d,]+) --at ([\d.]*\d)", printed)[:2], key=lambda c: int(c[0].split(",")[0]))
+    assert main([*command, *as_flags(SETTINGS), "--box", choices[1][0], "--at", choices[1][1]]) == 0
+    is_green = np.abs(next(Video(folder / "out.mp4").frames()).astype(int) - (0, 200, 0)).max(axis=2) < 30
+    assert is_green[masks[0, 0]].mean() == 0
+    assert is_green[masks[1, 0]].mean() > 0.8
+
+
+@pytest.mark.full
+def test_text_names_the_object_and_one_that_is_not_there_is_not_guessed(folder):
+    frames, (held,) = presenter(SHOWN, count=4)
+    video, tracker = (
+        Video(write_video(folder / "in.mp4", frames)),
+        Tracker(Tracking(size=256), folder, torch.device("cpu")),
+    )
+    assert overlap(tracker.track(video, Target(text="a cup of coffee")).masks[3], held[3]) > 0.7
+    assert tracker.track(video, Target(text="a black helmet")).masks[3][420, 400]
+    assert not tracker.track(video, Target(text="a banana")).notes.findings[0].held
+
+
+def test_a_fixed_vocabulary_refuses_text():
+    detector = Detector(Tracking().detector, "tracking.text_detector", torch.device("cpu"))
+    with pytest.raises(ModelError, match="has a fixed vocabulary"):
+        detector.find(np.zeros((64, 64, 3), np.uint8), "a cup")

@@ -1,0 +1,196 @@
+"""The stages of `hoi prepare`, in this process."""
+
+import os
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from safetensors.torch import load_file, save_file
+
+from footage import numbered, numbers_of, write_video
+from hoi_core.errors import InputError
+from hoi_core.media.clean_clips import CleanClip, write_clean_clip
+from hoi_core.media.tables import VideoRow
+from hoi_core.media.video import Video
+from hoi_core.preparation.filters import usable_runs
+from hoi_core.preparation.items import Item, Problem, Unusable
+from hoi_core.preparation.ledger import Ledger
+from hoi_core.preparation.selection import assign_splits, check_splits, select
+from hoi_core.preparation.stage import Workspace
+from hoi_core.reports.dataset_page import write_dataset_page
+from hoi_core.training.dataset import encoding_of, shard_path
+from scenes import joined, square_shot, write_masks, write_row
+from support import QUICK, on_tiny_hub, recipe_of, run_stages
+
+
+def workspace_in(folder, *overrides, name="small"):
+    recipe = recipe_of(name, *QUICK, *overrides)
+    return Workspace(recipe, encoding_of(recipe), folder / "dataset", folder / "cache")
+
+
+def manifest_of(rows, folder, *overrides):
+    workspace = workspace_in(folder, *overrides)
+    return select(run_stages(rows, workspace), workspace)
+
+
+def windows_of(folder, shard):
+    firsts = pq.read_table(str(shard_path(folder / "dataset", shard.key)))["first_frame"].to_pylist()
+    return [range(round(25 * shard.start) + first, round(25 * shard.start) + first + 5) for first in firsts]
+
+
+def test_a_clean_clip_reads_at_random(folder):
+    write_clean_clip(Video(write_video(folder / "in.ts", numbered(30))).frames(), 30, 25, folder / "clean.mp4")
+    clip = CleanClip(folder / "clean.mp4")
+    assert [numbers_of(clip.read(range(first, first + 2))) for first in (21, 3)] == [[21, 22], [3, 4]]
+
+
+def test_a_recording_is_cut_at_its_shots_and_long_shots_into_parts(folder):
+    row = write_row(
+        folder, "show", *joined(square_shot(0, 12), square_shot(1, 4), square_shot(2, 45), square_shot(3, 1))
+    )
+    (clip,) = manifest_of([row], folder, "clips.longest=0.7").clips
+    assert [(shard.start, shard.end) for shard in clip.shards] == [(0, 0.48), (0.64, 1.24), (1.24, 1.84), (1.84, 2.44)]
+    assert [(gap.start, gap.end, gap.kind) for gap in clip.left_out] == [
+        (0.48, 0.64, "too short"),
+        (2.44, 2.48, "too short"),
+    ]
+    assert all(window.stop <= round(25 * shard.end) for shard in clip.shards for window in windows_of(folder, shard))
+
+
+def test_no_window_has_a_frame_without_the_object(folder):
+    frames, masks = square_shot(0, 24)
+    masks[7:12] = masks[14] = False
+    (clip,) = manifest_of([write_row(folder, "leaves", frames, masks)], folder).clips
+    windows = windows_of(folder, clip.shards[0])
+    assert {window.start > 12 for window in windows} == {False, True}
+    assert all(masks[window].any(axis=(1, 2)).all() for window in windows)
+
+
+def test_each_input_is_accepted_or_rejected_with_its_reason(folder):
+    frames, masks = square_shot(0)
+    good = write_row(folder, "good", frames, masks)
+    (folder / "text.mp4").write_text("no video")
+    rows = [
+        good,
+        good.model_copy(update={"id": "gone", "video": str(folder / "gone.mp4")}),
+        good.model_copy(update={"id": "damaged", "video": str(folder / "text.mp4")}),
+        good.model_copy(update={"id": "twice marked", "point": (3, 3)}),
+        write_row(folder, "brief", frames[:4], masks[:4]),
+        write_row(folder, "flickers", square_shot(1)[0], masks & (np.arange(10) % 4 > 0)[:, None, None]),
+        write_row(folder, "tiny", *square_shot(2, side=1)),
+        write_row(folder, "unmasked", square_shot(3)[0], masks[:9]),
+    ]
+    manifest = manifest_of(rows, folder)
+    assert [clip.id for clip in manifest.clips] == ["good"]
+    causes = {
+        "brief": "too short: a shot of 4 frames",
+        "damaged": "text.mp4 is damaged",
+        "flickers": "lost track: the object is in view for at most 3 frames",
+        "gone": "gone.mp4 does not exist",
+        "tiny": "tiny object: the object covers 0.033%",
+        "twice marked": "not point and mask",
+        "unmasked": "has 9 frames",
+    }
+    assert [rejection.id for rejection in manifest.rejected] == list(causes)
+    for rejection in manifest.rejected:
+        assert causes[rejection.id] in f"{rejection.kind}: {rejection.reason}"
+
+
+def test_a_tracked_mask_that_jumps_or_spills_is_not_trained_on():
+    masks, recipe = square_shot(0, 20)[1], recipe_of("small", *QUICK)
+    masks[7:] = np.roll(masks[7:], 24, axis=2)
+    masks[17] = True
+    assert usable_runs(masks, recipe, is_given=False) == [range(7), range(7, 17)]
+    assert usable_runs(masks, recipe, is_given=True) == [range(20)]
+    with pytest.raises(Unusable, match="jumps or spills"):
+        usable_runs(masks[3:11], recipe, is_given=False)
+
+
+def test_a_copy_is_a_duplicate_but_another_product_or_object_in_the_same_scene_is_not(folder):
+    def enlarged(times, colour=(200, 40, 40)):
+        return [pictures.repeat(times, 1).repeat(times, 2) for pictures in square_shot(0, colour=colour)]
+
+    (frames, masks), original = enlarged(3), write_row(folder, "b original", *enlarged(4))
+    rows = [
+        write_row(folder, "a small copy", frames, masks),
+        original,
+        original.model_copy(update={"id": "c listed twice"}),
+        write_row(folder, "d other product", *enlarged(3, colour=(200, 70, 40))),
+        write_row(folder, "e other object", frames, np.roll(masks, 60, axis=2)),
+    ]
+    manifest = manifest_of(rows, folder)
+    assert [(rejection.id[0], rejection.reason) for rejection in manifest.rejected] == [
+        (name, "the same footage as b original") for name in "ac"
+    ]
+    assert manifest_of(rows[::-1], folder) == manifest
+    assert not manifest_of(rows, folder, "clips.drop_duplicates=false").rejected
+
+
+def work_done(rows, workspace):
+    items = run_stages(rows, workspace)
+    assert all(item.open_parts for item in items)
+    return [item.row.id for item in items if item.was_tracked], [item.row.id for item in items if item.was_encoded]
+
+
+def test_work_is_cached_by_content_and_tracks_apart_from_latents(folder, hub):
+    shutil.copytree(hub[recipe_of("wan1.3b").video.base.model], str(folder / "wan"))
+    settings = [*on_tiny_hub("wan1.3b", hub), f"video.base.model={folder / 'wan'}"]
+    rows, workspace = (
+        [write_row(folder, n, *square_shot(ord(n), 5)) for n in "ab"],
+        workspace_in(folder, *settings, name="wan1.3b"),
+    )
+    assert work_done(rows, workspace) == (["a", "b"], ["a", "b"])
+    moved = rows[0].model_copy(update={"video": shutil.copy(rows[0].video, str(folder / "moved.mp4"))})
+    assert work_done([moved, rows[1]], workspace) == ([], [])
+    write_row(folder, "b", *square_shot(7, 5))
+    assert work_done(rows, workspace) == (["b"], ["b"])
+
+    weights = next((folder / "wan" / "vae").glob("*.safetensors"))
+    save_file({name: 0.9 * tensor for name, tensor in load_file(weights).items()}, weights)
+    shutil.rmtree(folder / "cache" / "clips")
+    assert work_done(rows, replace(workspace, encoding=encoding_of(workspace.recipe))) == ([], ["a", "b"])
+
+
+def test_the_ledger_forgets_whatever_could_now_go_otherwise(folder):
+    rows, workspace = [write_row(folder, n, *square_shot(ord(n))) for n in "abcdef"], workspace_in(folder)
+    items = run_stages(rows, workspace)
+    items[1].parts[0].problem = Problem(kind="failed", reason="its worker died")
+    Ledger(workspace, rows, "cpu").save(items)
+
+    before, content = os.stat(rows[2].video), (folder / "c.mp4").read_bytes()  # noqa: PTH116
+    (folder / "c.mp4").write_bytes(content[::-1])
+    os.utime(rows[2].video, ns=(before.st_atime_ns, before.st_mtime_ns))  # as `cp -p` and rsync leave it
+    write_masks(folder / "d.mask.mkv", square_shot(0, side=9)[1])
+    shard_path(workspace.root, items[4].parts[0].shard).unlink()
+    rows[5] = rows[5].model_copy(update={"end": 0.3})
+    rows[0] = rows[0].model_copy(update={"id": "renamed", "split": "test"})
+    known = Ledger(workspace, rows, "cpu").known
+    assert [(item.row, item.parts) for item in known.values()] == [(rows[0], items[0].parts)]
+    for setting in ("clips.least_area=0.5", "tracking.size=256", "pairs.variants=3", "seed=1"):
+        assert not Ledger(workspace_in(folder, setting), rows, "cpu").known
+
+
+def test_the_report_shows_users_text_as_text(folder):
+    name = "<img src=x onerror=alert(1)> 手"
+    good = write_row(folder, "good", *square_shot(0), extra={"SKU": "007"})
+    manifest = manifest_of([good.model_copy(update={"id": name}), VideoRow(id="b", video="/<script>.mp4")], folder)
+    page = write_dataset_page(folder / "dataset", manifest, "report.html").read_text()
+    assert "2 inputs: 1 accepted, 1 rejected" in page
+    assert "&lt;img src=x onerror=alert(1)&gt; 手" in page
+    assert "/&lt;script&gt;.mp4 does not exist" in page
+    assert (page.count("<img"), page.count("data:image/jpeg"), page.count("<script")) == (1, 1, 0)
+    assert manifest.clips[0].extra == {"SKU": "007"}
+
+
+def test_a_group_or_a_source_video_is_never_split():
+    grouped = [Item(row=VideoRow(id=str(n), video="v", group=str(n // 3)), source=str(n)) for n in range(90)]
+    cut_up = [Item(row=VideoRow(id=str(n), video="v"), source=str(n // 3)) for n in range(90)]
+    for items in (grouped, cut_up):
+        splits = assign_splits(items, validation_share=0.3)
+        assert set(splits) == {"train", "validation"}
+        assert splits[0::3] == splits[1::3] == splits[2::3]
+        assert assign_splits(items[:45], validation_share=0.3) == splits[:45]
+    with pytest.raises(InputError, match="group g is in both the train and the test split"):
+        check_splits([VideoRow(id=split, video="v", group="g", split=split) for split in ("train", "test")])

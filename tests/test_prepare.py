@@ -1,0 +1,131 @@
+"""`hoi prepare` on Ray: reruns, bad files, and workers, jobs and nodes that die."""
+
+import os
+import signal
+import subprocess
+
+import pyarrow.parquet as pq
+import pytest
+
+from hoi_core.preparation.cut import Cut
+from hoi_core.store import locate
+from hoi_core.training.dataset import Dataset, shard_path, stored_shards
+from hoi_jobs.cli import main
+from hoi_pipelines.runtime import ray_session
+from nodes import in_background, kill_family, local_cluster, wait_for
+from scenes import joined, square_shot, write_row, write_table
+from support import QUICK, as_flags, command_line, prepare_here, recipe_of
+
+SETTINGS = [*QUICK, "clips.longest=0.4"]
+
+
+def rows_of(root):
+    dataset = Dataset(root)
+    shards = [shard.key for clip in dataset.manifest.clips for shard in clip.shards]
+    return dataset.version, [pq.read_table(str(shard_path(root, key))).to_pylist() for key in shards]
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    """A table, and the rows that it gives without Ray."""
+    root = locate(tmp_path_factory.mktemp("undisturbed"))
+    rows = [write_row(root, f"{seed:03}", *joined(square_shot(seed, 20), square_shot(seed + 99))) for seed in range(24)]
+    table = write_table(root / "clips.csv", rows)
+    return table, rows_of(prepare_here(table, recipe_of("small", *SETTINGS), root / "dataset").root)
+
+
+def test_after_sigkill_a_rerun_gives_the_rows_of_an_undisturbed_run(undisturbed, folder):
+    (table, expected), out = undisturbed, folder / "dataset"
+    command = command_line("prepare", table, "--out", out, *as_flags(SETTINGS))
+    with in_background(command, folder / "log") as job:
+        wait_for(lambda: len(list(out.glob("shards/*.parquet"))) >= 6 or job.poll() is not None)
+    assert job.returncode == -signal.SIGKILL, (folder / "log").read_text()
+    assert not (out / "dataset.json").exists()
+    kept = {shard: shard.stat().st_mtime_ns for shard in out.glob("shards/*.parquet")}
+    assert len(kept) < len(expected[1])
+
+    assert subprocess.run(command, timeout=600).returncode == 0
+    assert rows_of(out) == expected
+    assert all(shard.stat().st_mtime_ns == written for shard, written in kept.items())
+
+
+@pytest.mark.full
+def test_a_job_that_loses_a_node_gives_the_rows_of_an_undisturbed_run(undisturbed, folder):
+    (table, expected), out = undisturbed, folder / "dataset"
+    command = command_line("prepare", table, "--out", out, *as_flags(SETTINGS))
+    with local_cluster() as nodes:
+        nodes.start_head()
+        doomed = nodes.start_worker()
+        with in_background(command, folder / "log", nodes.environment) as job:
+            wait_for(lambda: len(stored_shards(out)) >= 6 or job.poll() is not None)
+            kill_family(doomed)
+            assert len(stored_shards(out)) < len(expected[1])
+            assert job.wait(600) == 0, (folder / "log").read_text()
+    assert rows_of(out) == expected
+
+
+class TestOnOneRay:
+    @pytest.fixture(scope="class", autouse=True)
+    def one_ray(self, private_home):
+        with ray_session():
+            yield
+
+    @pytest.fixture
+    def prepare(self, folder, capsys):
+        def run(source, *settings, status=0):
+            one_each = "preparation={cut: {count: 1}, track: {count: 1}, encode: {count: 1}}"
+            flags = as_flags([*SETTINGS, one_each, *settings])
+            assert main(["prepare", str(source), "--out", str(folder / "dataset"), *flags]) == status
+            return capsys.readouterr().err
+
+        return run
+
+    def test_reruns_do_only_what_is_new_and_leave_old_versions_whole(self, prepare, folder):
+        rows = [write_row(folder, name, *square_shot(ord(name))) for name in "abcd"]
+        table, root = write_table(folder / "clips.csv", rows), folder / "dataset"
+        (folder / "d.mp4").write_bytes((folder / "d.mp4").read_bytes()[:900])
+        assert "from 3 of 4 clips; this run tracked 3 and encoded 3" in prepare(table, status=3)
+        running_job, first = Dataset(root), rows_of(root)
+        batch = running_job.read(running_job.samples("train")[:1], "video")
+
+        printed = prepare(table, status=3)
+        assert "new or changed" not in printed
+        assert f"left out d: video {rows[3].video} is damaged" in printed
+        assert rows_of(root) == first
+
+        write_row(folder, "a", *square_shot(1))
+        (folder / "b.mp4").unlink()
+        (folder / "c.mp4").touch()
+        assert "from 2 of 4 clips; this run tracked 1 and encoded 1" in prepare(table, status=3)
+        assert [clip.id for clip in Dataset(root).manifest.clips] == ["a", "c"]
+        assert Dataset(root, running_job.version).manifest == running_job.manifest
+        assert running_job.read(running_job.samples("train")[:1], "video")["latents"].equal(batch["latents"])
+
+    def test_a_run_that_accepts_nothing_fails_and_keeps_the_last_version(self, prepare, folder):
+        (folder / "raw").mkdir()
+        table = write_table(folder / "clips.csv", [write_row(folder, "a", *square_shot(0))])
+        before = prepare_here(table, recipe_of("small", *SETTINGS), folder / "dataset").version
+        (folder / "raw" / "a.MP4").write_text("no video")
+        assert "none of the 1 clips can be used" in prepare(folder / "raw", status=1)
+        assert "a.MP4 is damaged" in (folder / "dataset" / "failed.html").read_text()
+        assert Dataset(folder / "dataset").version == before
+
+    def test_a_model_that_will_not_load_stops_the_run_and_commits_nothing(self, prepare, folder):
+        write_row(folder, "a", *square_shot(0))
+        (folder / "detr").mkdir()
+        printed = prepare(folder / "*.mp4", f"tracking.detector={folder / 'detr'}", status=2)
+        assert "stopped at clip a: cannot load tracking.detector" in printed
+        assert not (folder / "dataset" / "dataset.json").exists()
+
+    def test_a_file_that_kills_its_worker_costs_only_itself(self, prepare, folder, monkeypatch):
+        class Crashes(Cut):
+            def work(self, item):
+                if item.row.id == "b":
+                    os.kill(os.getpid(), signal.SIGKILL)
+                super().work(item)
+
+        monkeypatch.setattr("hoi_pipelines.prepare.Cut", Crashes)
+        monkeypatch.setattr("hoi_pipelines.streaming.PARCELS_AN_ACTOR", 1)  # all three in one parcel
+        table = write_table(folder / "clips.csv", [write_row(folder, name, *square_shot(ord(name))) for name in "abc"])
+        assert "left out b: its worker died 3 times" in prepare(table, status=3)
+        assert [clip.id for clip in Dataset(folder / "dataset").manifest.clips] == ["a", "c"]
