@@ -54,7 +54,7 @@ def test_a_folder_needs_no_prompt_and_a_clip_with_nothing_held_is_rejected(folde
 
 def test_in_doubt_reenact_shows_the_candidates_and_each_can_be_given_back(folder, monkeypatch, capsys):
     monkeypatch.chdir(folder)
-    frames, masks = presenter((60, 280, 6), (230, 300, -6), count=4)
+    frames, masks = presenter((110, 270, -6), (220, 270, 6), count=4)
     write_video("in.mp4", frames)
     write_masks("none.mp4", masks[0] & False)
     photo = Image.new("RGBA", (60, 60))

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, pairwise
 
+import cv2
 import numpy as np
 
 from hoi_core.arrays import Frame
@@ -11,26 +12,32 @@ from hoi_core.media.video import Video
 
 SIDE = 256  # pixels; PySceneDetect's thresholds are set for about this size
 CONTEXT = 2  # frames on each side that a change must stand out from
+LEAST_CHANGE = 7  # a jump cut within one scene changes less than PySceneDetect's default of 15
+SAME_FRAME, MOST_REPEATS = 0.3, 3  # mean levels of difference; frames
 
 
 def find_cuts(video: Video) -> tuple[int, ...]:
     """The first frame of each shot but the first. Fast motion changes every frame, so it is no cut."""
     from scenedetect import AdaptiveDetector, FrameTimecode
 
-    detector, cuts = AdaptiveDetector(min_scene_len=0, window_width=CONTEXT), []
-    for index, frame in enumerate(_with_held_ends(video.frames(SIDE))):
-        found = detector.process_frame(FrameTimecode(index, 25.0), np.ascontiguousarray(frame[..., ::-1]))
-        cuts += [cut.frame_num - CONTEXT for cut in found]
+    detector = AdaptiveDetector(min_scene_len=0, window_width=CONTEXT, min_content_val=LEAST_CHANGE)
+    recent: deque[int] = deque(maxlen=CONTEXT + 1)
+    cuts = []
+    for step, (index, frame) in enumerate(_as_the_detector_needs(video.frames(SIDE))):
+        recent.append(index)
+        if detector.process_frame(FrameTimecode(step, 25.0), np.ascontiguousarray(frame[..., ::-1])):
+            cuts.append(recent[0])  # it answers once it has seen the context
     return tuple(cuts)
 
 
-def _with_held_ends(frames: Iterator[Frame]) -> Iterator[Frame]:
-    """The detector is blind near both ends, where a trimmed clip often has a frame of the next shot."""
-    frame = next(frames)
-    yield from [frame] * (CONTEXT + 1)
-    for frame in frames:
-        yield frame
-    yield from [frame] * CONTEXT
+def _as_the_detector_needs(frames: Iterator[Frame]) -> Iterator[tuple[int, Frame]]:
+    """With both ends held, where it is blind, and without a stalling stream's repeats, after which any move is sudden."""
+    last = (0, next(frames))
+    yield from [last] * (CONTEXT + 1)
+    for index, frame in enumerate(frames, 1):
+        if index - last[0] > MOST_REPEATS or cv2.absdiff(frame, last[1]).mean() > SAME_FRAME:
+            yield (last := (index, frame))
+    yield from [last] * CONTEXT
 
 
 def shots_of(count: int, cuts: Sequence[int]) -> list[range]:

@@ -14,7 +14,7 @@ from hoi_core.tracking.sam import Prompt, Sam, full_mask
 
 SIDE = 480  # pixels at which contact and motion are measured
 MOST_OBJECTS, MOST_PEOPLE = 16, 4
-SURE_OF_A_NAME = 0.15  # an open vocabulary's score
+SURE_OF_A_NAME = 0.1  # an open vocabulary's score
 # Labels are often wrong, so these only count against a box: they are worn, sat on or stood before, not held.
 NOT_HELD = {
     "tie",
@@ -55,8 +55,8 @@ def weigh(
     small = _shrunk(frame)
     prompts = [Prompt.box(*detection.box) for detection in (*objects, *people)]
     logits, ratings = sam.propose(frame, (0, 0, frame.shape[1], frame.shape[0]), prompts)
-    whole, nothing = (0, 0, small.shape[1], small.shape[0]), np.zeros(small.shape[:2], bool)
-    masks = [full_mask(own[rating.argmax()], whole, small.shape) for own, rating in zip(logits, ratings, strict=True)]
+    rect, nothing = (0, 0, small.shape[1], small.shape[0]), np.zeros(small.shape[:2], bool)
+    masks = [full_mask(own[rating.argmax()], rect, small.shape) for own, rating in zip(logits, ratings, strict=True)]
     person = np.logical_or.reduce([nothing, *masks[len(objects) :]])
     skin = person & _skin_coloured(small)
     outlined = [(detection, mask) for detection, mask in zip(objects, masks, strict=False) if mask.any()]
@@ -68,11 +68,19 @@ def weigh(
     for detection, mask in outlined:
         held = _contact(mask, person, skin) * _motion(mask, flows)
         if is_named:
-            score = _saturated(detection.score, SURE_OF_A_NAME) ** 2 * (0.3 + 0.7 * held)
+            score = _saturated(detection.score, SURE_OF_A_NAME) * (0.28 + 0.72 * held)
         else:
             score = held * _plausibility(detection, mask, skin)
-        weighed.append(Evidence(detection, score, float(mask.mean()), palette(small, mask)))
-    return weighed
+        weighed.append((mask, Evidence(detection, score, float(mask.mean()), palette(small, mask))))
+    # A label or a screen looks as held as the thing that it is on.
+    return [
+        part
+        for mask, part in weighed
+        if not any(
+            whole.area > 1.2 * part.area and whole.score > 0.6 * part.score and _share(around, mask) > 0.8
+            for around, whole in weighed
+        )
+    ]
 
 
 def _contact(mask: Mask, person: Mask, skin: Mask) -> float:

@@ -53,6 +53,7 @@ class Finder:
     def _look(self, frame: Frame, neighbours: list[Frame], text: str | None) -> list[Evidence]:
         detections = self.detector.detect(frame)
         people = [detection for detection in detections if detection.label in PEOPLE]
+        people = [person for person in people if person.score >= 0.4 * people[0].score]
         if text:
             objects = (self.detector if self.detector.takes_text else self.text_detector).find(frame, text)
         else:

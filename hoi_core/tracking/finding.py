@@ -4,8 +4,8 @@ from pydantic import BaseModel
 
 from hoi_core.tracking.target import Box
 
-LEAST_SCORE = 0.08  # below it nothing counts as held
-SURE_SCORE = 0.15
+LEAST_SCORE = 0.1  # below it nothing counts as held
+SURE_SCORE = 0.25  # about the most that contact gives without motion
 RIVAL_SHARE = 0.8  # of the best score
 
 
