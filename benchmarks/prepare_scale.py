@@ -86,11 +86,11 @@ def clips(folder: Path) -> None:
 
 def length(folder: Path) -> None:
     peaks = []
-    for seconds in (40, 400):
-        table = write_table(folder / f"long-{seconds}", 1, (seconds * FPS, 640, 360))
+    for seconds in (20, 200):
+        table = write_table(folder / f"long-{seconds}", 1, (seconds * FPS, 480, 272))
         _, total, largest = prepare(table, ["pairs.variants=1"])
         peaks.append(np.array([total, largest]))
-        print(f"{seconds} s of 640x360: peak {total:.2f} GiB in all, {largest:.2f} GiB in the largest process")
+        print(f"{seconds} s of 480x272: peak {total:.2f} GiB in all, {largest:.2f} GiB in the largest process")
     print("{:.2f} and {:.2f} times".format(*peaks[1] / peaks[0]))
 
 

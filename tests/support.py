@@ -69,8 +69,8 @@ def command_line(*arguments):
     return [sys.executable, "-m", "hoi_jobs", *map(str, arguments)]
 
 
-def hoi(*arguments, status=0):
-    finished = subprocess.run(command_line(*arguments), capture_output=True, text=True, timeout=1500)
+def hoi(*arguments, status=0, **process):
+    finished = subprocess.run(command_line(*arguments), capture_output=True, text=True, timeout=1500, **process)
     assert finished.returncode == status, finished.stderr
     return finished
 

@@ -44,7 +44,8 @@ def test_the_example_files_are_read(folder):
 
 def test_every_recipe_field_is_explained():
     explained = set(re.findall(r"`([\w.]+)`", PAGES[ROOT / "docs" / "recipes.md"]))
-    missing = [name for name in fields_of(Recipe) if not {name, re.sub(r"^(keyframe|video)\.", "", name)} & explained]
+    shared = r"^(keyframe|video|preparation\.\w+)\."  # sections of one kind are explained once
+    missing = [name for name in fields_of(Recipe) if not {name, re.sub(shared, "", name)} & explained]
     assert missing == []
 
 

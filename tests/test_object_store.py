@@ -1,67 +1,74 @@
 """Clips, dataset, checkpoints, bundle and result, all on an S3 server."""
 
 import os
-import subprocess
+from functools import partial
 
 import pytest
 from moto.server import ThreadedMotoServer
 from upath import UPath
 
+import support
+from hoi_core.media.sources import list_videos
 from hoi_core.media.video import Video
+from hoi_core.preparation.ledger import Ledger
+from hoi_core.preparation.stage import Workspace
 from hoi_core.studio.products import make_product
+from hoi_core.training.dataset import Dataset, encoding_of
 from nodes import free_port
-from support import QUICK, as_flags, command_line
+from support import QUICK, as_flags, recipe_of, run_stages
+
+
+@pytest.fixture
+def bucket(clips, monkeypatch):
+    server = ThreadedMotoServer("127.0.0.1", port := free_port(), verbose=False)
+    settings = {"ENDPOINT_URL": f"http://127.0.0.1:{port}", "ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test"}
+    for name, value in settings.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    server.start()
+    bucket = UPath(f"s3://team-{port}")
+    bucket.fs.mkdir(bucket.path)
+    bucket.fs.put(f"{clips.parent}/", f"{bucket.path}/clips", recursive=True)
+    yield bucket
+    server.stop()
+    bucket.fs.clear_instance_cache()
+
+
+def test_a_bucket_is_listed_prepared_and_read_and_its_changes_are_seen(bucket):
+    (bucket / "raw" / "Tag 1" / "手 #2?.MP4").write_text("")
+    assert [row.id for row in list_videos(bucket / "raw")] == ["Tag 1/手 #2?"]
+    assert len(list_videos(bucket / "clips" / "*" / "video.mp4")) == 6
+
+    rows, recipe = list_videos(bucket / "clips" / "clips.csv")[:2], recipe_of("small", *QUICK)
+    workspace = Workspace(recipe, encoding_of(recipe), bucket / "data", bucket / "cache")
+    Ledger(workspace, rows, "cpu").save(run_stages(rows, workspace))
+    assert list(Ledger(workspace, rows, "cpu").known) == ["00000", "00001"]
+    (bucket / "clips" / "00001" / "video.mp4").write_bytes(
+        (bucket / "clips" / "00001" / "video.mp4").read_bytes()[::-1]
+    )
+    assert list(Ledger(workspace, rows, "cpu").known) == ["00000"]
 
 
 @pytest.mark.full
-def test_everything_runs_on_s3(clips, folder):
-    server = ThreadedMotoServer("127.0.0.1", port := free_port(), verbose=False)
-    endpoint = f"http://127.0.0.1:{port}"
-    environment = os.environ | {
-        "AWS_ENDPOINT_URL": endpoint,
-        "AWS_ACCESS_KEY_ID": "test",
-        "AWS_SECRET_ACCESS_KEY": "test",
-    }
+def test_everything_runs_on_s3(bucket, folder):
+    hoi = partial(support.hoi, env=os.environ, cwd=folder)
+    with (bucket / "product.png").open("wb") as photo:
+        make_product(99).save(photo, "PNG")
+    settings = as_flags([*QUICK, "upkeep.checkpoint_every=2"])
+    prepare = ["prepare", bucket / "clips" / "clips.csv", "--out", bucket / "data", *settings]
+    assert "6 of 6 clips; this run tracked 6 and encoded 6" in hoi(*prepare).stderr
+    assert "new or changed" not in hoi(*prepare).stderr
+    bucket.fs.invalidate_cache()
+    assert Dataset(bucket / "data").version in (bucket / "data" / "report.html").read_text()
 
-    def hoi(*arguments):
-        finished = subprocess.run(command_line(*arguments), env=environment, cwd=folder, capture_output=True, text=True)
-        assert finished.returncode == 0, finished.stderr
-        return finished.stderr
+    train = ["train", bucket / "data", "--out", bucket / "run", "--register", "remote", "--set", "cluster.workers=2"]
+    hoi(*train)
+    checkpoints = bucket / "run" / "video" / "checkpoints"
+    assert sorted(step.name for step in checkpoints.iterdir()) == ["step-00000004", "step-00000006"]
+    (checkpoints / "step-00000006" / "checkpoint.json").unlink()
+    assert "video: 4 of 6 steps are already done" in hoi(*train).stderr
 
-    server.start()
-    try:
-        bucket = UPath("s3://team", endpoint_url=endpoint, key="test", secret="test", use_listings_cache=False)
-        bucket.fs.mkdir("team")
-        bucket.fs.put(f"{clips.parent}/", "team/clips", recursive=True)
-        with (bucket / "product.png").open("wb") as photo:
-            make_product(99).save(photo, "PNG")
-        hoi(
-            "prepare",
-            "s3://team/clips/clips.csv",
-            "--out",
-            "s3://team/data",
-            *as_flags([*QUICK, "upkeep.checkpoint_every=2"]),
-        )
-        train = [
-            "train",
-            "s3://team/data",
-            "--out",
-            "s3://team/run",
-            "--register",
-            "remote",
-            "--set",
-            "cluster.workers=2",
-        ]
-        hoi(*train)
-        checkpoints = bucket / "run" / "video" / "checkpoints"
-        assert sorted(step.name for step in checkpoints.iterdir()) == ["step-00000004", "step-00000006"]
-
-        (checkpoints / "step-00000006" / "checkpoint.json").unlink()
-        assert "video: 4 of 6 steps are already done" in hoi(*train)
-
-        clip = ["s3://team/clips/00005/video.mp4", "s3://team/product.png", "--mask", "s3://team/clips/00005/mask.mp4"]
-        hoi("reenact", *clip, "--model", "models:/remote@candidate", "--out", "s3://team/out.mp4")
-        assert len(Video(bucket / "out.mp4")) == 12
-        assert not any(folder.iterdir())
-    finally:
-        server.stop()
+    clip = bucket / "clips" / "00005"
+    files = [clip / "video.mp4", bucket / "product.png", "--mask", clip / "mask.mp4", "--out", bucket / "out.mp4"]
+    hoi("reenact", *files, "--model", "models:/remote@candidate")
+    assert len(Video(bucket / "out.mp4")) == 12
+    assert not any(folder.iterdir())

@@ -40,6 +40,13 @@ def test_the_reference_is_the_clearest_frame_outside_the_window_with_its_gaps_fi
     assert np.abs(inside - (40, 160, 90, 255)).max() < 20
 
 
+def test_a_hand_that_parts_the_object_leaves_no_waist():
+    mask = np.zeros((60, 120), bool)
+    mask[20:40, 10:50] = mask[20:40, 70:110] = True
+    reference = cut_reference(np.zeros((60, 120, 3), np.uint8), mask, np.array([60, 30, 100, 20, 0]))
+    assert np.asarray(reference.image)[2:-2, 2:-2, 3].min() == 255
+
+
 def test_variants_differ_in_hole_colour_size_and_angle(clip):
     layouts = [draw.layout for draw in draw_pairs(clip, RECIPE, seed=0) if draw.frames.start == 0]
     assert len(layouts) == 8

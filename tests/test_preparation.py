@@ -88,7 +88,7 @@ def test_each_input_is_accepted_or_rejected_with_its_reason(folder):
         "brief": "too short: a shot of 4 frames",
         "damaged": "text.mp4 is damaged",
         "flickers": "lost track: the object is in view for at most 3 frames",
-        "gone": "gone.mp4 does not exist",
+        "gone": f"unreadable: video {folder}/gone.mp4 does not exist",
         "tiny": "tiny object: the object covers 0.033%",
         "twice marked": "not point and mask",
         "unmasked": "has 9 frames",

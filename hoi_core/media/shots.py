@@ -31,7 +31,7 @@ def find_cuts(video: Video) -> tuple[int, ...]:
 
 
 def _as_the_detector_needs(frames: Iterator[Frame]) -> Iterator[tuple[int, Frame]]:
-    """With both ends held, where it is blind, and without a stalling stream's repeats, after which any move is sudden."""
+    """Both ends are held, since it is blind there. Repeats are dropped, since after them any move looks sudden."""
     last = (0, next(frames))
     yield from [last] * (CONTEXT + 1)
     for index, frame in enumerate(frames, 1):

@@ -58,10 +58,12 @@ class Stage(ABC):
 
 @contextmanager
 def reading_input() -> Iterator[None]:
-    """One file that is locked, archived or just deleted is not a store that is down."""
+    """One file that is missing, locked or archived is neither damaged nor a store that is down."""
     try:
         yield
-    except (PermissionError, FileNotFoundError) as error:
+    except InputError as error:
+        raise Unusable("unreadable", str(error)) from error
+    except PermissionError as error:
         raise Unusable("unreadable", f"it cannot be read: {error}") from error
 
 

@@ -61,6 +61,8 @@ def reenact(swap: Swap, model: Bundle | Literal["draft"], recipe: Recipe, cache:
     product = cut_out(photo, tracker.sam, swap.product_box)
     candidates = out.with_name(f"{out.stem}.candidates.png")
     track = tracker.track(video, swap.target, partial(review, video, swap.target.text, candidates))
+    if not track.boxes.appearances:
+        raise InputError(f"SAM could not outline the object that the detector found in {swap.video}: give --box")
     keep = Keep(track.faces if recipe.hole.keep_faces else track.faces[:, :0], kept.__getitem__ if kept else None)
     layout = plan_swap(track.boxes, product, (video.height, video.width), recipe, swap.scale, swap.rotate, keep)
 

@@ -12,7 +12,7 @@ from hoi_core.layout.view import View
 from hoi_core.store import staged
 
 SIDE = 256  # pixels, of a panel's longer side
-MASK, BOX, HOLE, VIEW, BACKDROP = (255, 0, 200), (255, 230, 0), (255, 255, 255), (0, 220, 255), (128, 128, 128)
+MASK, BOX, HOLE, VIEW, BACKDROP = (255, 0, 200), (255, 230, 0), (0, 70, 255), (0, 220, 255), (128, 128, 128)
 
 
 def write_thumbnail(path: UPath, frame: Frame, mask: Mask, box: Boxes, layout: Layout, view: View, index: int) -> None:
@@ -22,7 +22,7 @@ def write_thumbnail(path: UPath, frame: Frame, mask: Mask, box: Boxes, layout: L
     small = whole.crop(frame)
     tracked = _tinted(small, 0.45 * cv2.resize(mask.astype(np.float32), whole.size, interpolation=cv2.INTER_AREA), MASK)
     _outline(tracked, scale * corners(box), BOX)
-    holed = _tinted(small, 0.7 * layout.holes.weights(index, whole), HOLE)
+    holed = _tinted(small, 0.5 * layout.holes.weights(index, whole), HOLE)
     seen = np.array([view.x + view.width / 2, view.y + view.height / 2, view.width, view.height, 0])
     _outline(holed, scale * corners(seen), VIEW)
     photo = ImageOps.pad(layout.product.image, (min(whole.size), whole.size[1]))

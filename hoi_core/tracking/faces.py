@@ -13,7 +13,7 @@ from hoi_core.arrays import Array, Frame
 from hoi_core.media.shots import shots_of
 from hoi_core.media.video import Video
 
-SIDE = 480  # pixels; the smallest face is a twentieth of this
+SIDE = 640  # pixels, so that a face of 72 in a 1080p frame is found
 SMALLEST = 24  # the cascade's own window
 LOOKS_A_SECOND = 2
 # The cascade sees only frontal faces, and keeping too much costs little: a head may turn away for this long.

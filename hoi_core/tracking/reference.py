@@ -31,6 +31,8 @@ def cut_reference(frame: Frame, mask: Mask, box: Boxes) -> Product:
     coverage = cv2.warpAffine(mask.astype(np.float32), warp, size)
     visible = coverage > 0.5 * coverage.max()
     outline = grow(grow(visible, radius), -radius) & convex_hull(visible) | visible
+    if cv2.connectedComponents(grow(visible, -0.05 * float(side(box))).astype(np.uint8))[0] > 2:
+        outline = convex_hull(visible) | visible  # a whole hand parts it, and would leave a waist
     core = grow(visible, -max(0.012 * float(side(box)), 1))  # edge pixels are part skin or background
     alpha = cv2.GaussianBlur(255 * outline.astype(np.uint8), (0, 0), 0.5)
     return Product(Image.fromarray(np.dstack([fill_from(colours, core if core.any() else visible), alpha])))

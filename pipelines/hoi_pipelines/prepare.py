@@ -20,7 +20,7 @@ from hoi_core.preparation.track import Follow
 from hoi_core.progress import progress
 from hoi_core.recipe import Recipe
 from hoi_core.reports.dataset_page import write_dataset_page
-from hoi_core.training.dataset import Dataset, encoding_of
+from hoi_core.training.dataset import Dataset, encoding_of, stored_shards
 from hoi_core.training.manifest import Manifest
 from hoi_pipelines.pools import plan_pools, share_of
 from hoi_pipelines.runtime import ray_session
@@ -82,6 +82,8 @@ def _work_through(rows: list[VideoRow], workspace: Workspace, ledger: Ledger, fi
     ledger.save(finished)
     if len(finished) != expected:
         raise RunFailed(f"Ray returned {len(finished)} of {expected} clips, so nothing was committed: run it again")
+    if lost := {part.shard for item in finished for part in item.open_parts} - stored_shards(workspace.root):
+        raise RunFailed(f"{len(lost)} shards are not in {workspace.root}: every node must see the same store")
 
 
 def _whole_rows(items: Iterable[Item]) -> Iterator[Item]:

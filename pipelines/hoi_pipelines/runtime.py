@@ -7,9 +7,11 @@ import logging
 import os
 import re
 import secrets
+import signal
 import socket
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -54,10 +56,13 @@ def ray_session() -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
+    on_term = signal.getsignal(signal.SIGTERM)
     if is_embedded():
         _start_embedded()
     else:
         _connect(os.environ["RAY_ADDRESS"])
+    if callable(on_term) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_term)  # Ray's own prints a stack trace, as for a crash
     try:
         yield
     finally:
