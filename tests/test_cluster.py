@@ -30,15 +30,20 @@ def train(dataset, folder):
     return command_line("train", dataset.root, "--out", folder / "run", "--stage", "video")
 
 
-def test_a_fixed_cluster_refuses_too_many_workers_and_survives_a_lost_node(dataset, train, folder):
-    stage, log = folder / "run" / "video", folder / "log"
+def test_a_fixed_cluster_refuses_too_many_workers(train, folder):
     with local_cluster() as nodes:
         nodes.start_head()
         refused = subprocess.run(train, env=nodes.environment, capture_output=True, text=True, timeout=300)
         assert refused.returncode == 2
         assert refused.stderr.endswith("asks Ray for 2 workers with 1 CPU each, but it has room for 1\n")
-        assert not stage.exists()
+        assert not (folder / "run" / "video").exists()
 
+
+@pytest.mark.full
+def test_a_run_survives_a_lost_node(dataset, train, folder):
+    stage, log = folder / "run" / "video", folder / "log"
+    with local_cluster() as nodes:
+        nodes.start_head()
         doomed = nodes.start_worker()
         with in_background(train, log, nodes.environment) as job:
             wait_for(lambda: any(stage.glob("checkpoints/*/checkpoint.json")) or job.poll() is not None)

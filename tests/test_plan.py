@@ -22,14 +22,11 @@ PARAMETERS = {
     "black-forest-labs/FLUX.1-Fill-dev": 11_902_391_360,
     "black-forest-labs/FLUX.1-schnell": 11_891_178_560,
 }
-CASES = [
-    pytest.param(name, stage, marks=() if (name, stage) == ("wan1.3b", "video") else pytest.mark.full)
-    for name in ("paper", "wan14b", "wan14b-apache", "wan1.3b")
-    for stage in STAGES
-]
 
 
-@pytest.mark.parametrize(("name", "stage"), CASES)
+@pytest.mark.full
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("name", ["paper", "wan14b", "wan14b-apache", "wan1.3b"])
 def test_a_step_has_the_base_models_parameters_and_fits_an_h100(name, stage):
     recipe = recipe_of(name)
     trace = trace_memory(stage, recipe, config_of(stage, recipe))

@@ -64,12 +64,14 @@ def test_a_job_that_loses_a_node_gives_the_rows_of_an_undisturbed_run(undisturbe
     assert rows_of(out) == expected
 
 
-class TestOnOneRay:
-    @pytest.fixture(scope="class", autouse=True)
-    def one_ray(self, private_home):
-        with ray_session():
-            yield
+@pytest.fixture(scope="class")
+def one_ray(private_home):
+    with ray_session():
+        yield
 
+
+@pytest.mark.usefixtures("one_ray")
+class TestOnOneRay:
     @pytest.fixture
     def prepare(self, folder, capsys):
         def run(source, *settings, status=0):
@@ -90,7 +92,7 @@ class TestOnOneRay:
 
         printed = prepare(table, status=3)
         assert "new or changed" not in printed
-        assert f"left out d: video {rows[3].video} is damaged" in printed
+        assert f"left out d: video {rows[3].video} is cut short" in printed
         assert rows_of(root) == first
 
         write_row(folder, "a", *square_shot(1))

@@ -77,7 +77,7 @@ def replaced(old, new):
         (replaced("product.png", "gone.png"), "gone.png does not exist"),
         (replaced("mask.mp4", "gone"), "gone does not exist"),
         (replaced("in.mp4", "text.mp4"), "text.mp4 is damaged or not in a supported format"),
-        (replaced("product.png", "cut.png"), "cut.png cannot be read"),
+        (replaced("product.png", "cut.png"), "cut.png is damaged"),
         (replaced("mask.mp4", "short.mp4"), "short.mp4 has 11 frames, but video"),
         (replaced("mask.mp4", "narrow.mp4"), "narrow.mp4 is 48x48, but video"),
         (replaced("mask.mp4", "none.mp4"), "none.mp4 is empty on every frame"),

@@ -59,7 +59,7 @@ class VideoRow(BaseModel):
     mask: str | None = None
     text: str | None = None  # words that name the held object
     at: Annotated[float | None, BeforeValidator(_seconds)] = None
-    start: Annotated[float, Field(ge=0), BeforeValidator(_seconds)] = 0
+    start: Annotated[float, Field(ge=0), BeforeValidator(_seconds)] = 0.0  # cache keys tell 0 from 0.0
     end: Annotated[float | None, BeforeValidator(_seconds)] = None
     group: str | None = None
     split: Annotated[Literal["train", "validation", "test"] | None, BeforeValidator(_split)] = None

@@ -68,8 +68,8 @@ def _follow(
         forwards = sam.follow(chain([anchor_frame], frames), start, cuts_ahead, rects and rects[anchor:])
         found = progress(chain(islice(backwards, 1, None) if before else (), forwards), len(seed.frames), label)
         behind = Masks.of(islice(found, before))
-    yield from (behind[index] for index in reversed(range(before)))
-    yield from found
+        yield from (behind[index] for index in reversed(range(before)))
+        yield from found
 
 
 def _compress(frame: Frame) -> bytes:
