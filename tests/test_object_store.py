@@ -27,7 +27,7 @@ def bucket(clips, monkeypatch):
     server.start()
     bucket = UPath(f"s3://team-{port}")
     bucket.fs.mkdir(bucket.path)
-    bucket.fs.put(f"{clips.parent}/", f"{bucket.path}/clips", recursive=True)
+    bucket.fs.put(f"{clips.parent}/", (bucket / "clips").path, recursive=True)
     yield bucket
     server.stop()
     bucket.fs.clear_instance_cache()

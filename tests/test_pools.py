@@ -12,20 +12,20 @@ H100S = {"CPU": 96, "GPU": 8}
 
 def sizes(recipe, nodes, useful=MANY, grows=False):
     pools = plan_pools(recipe, useful, nodes, lambda: grows)
-    return [(pools[stage].least, pools[stage].most, pools[stage].share.device) for stage in MANY]
+    return [(pools[stage].count, pools[stage].share.device) for stage in MANY]
 
 
 def test_each_gpu_holds_a_tracker_and_an_encoder_and_cutting_takes_cpus():
-    assert sizes(recipe_of("wan14b"), [H100S] * 2) == [(128, 128, "cpu"), (16, 16, "cuda"), (16, 16, "cuda")]
-    assert sizes(recipe_of("wan14b"), [{"CPU": 20, "GPU": 8}]) == [(6, 6, "cpu"), (7, 7, "cuda"), (7, 7, "cuda")]
+    assert sizes(recipe_of("wan14b"), [H100S] * 2) == [(128, "cpu"), (16, "cuda"), (16, "cuda")]
+    assert sizes(recipe_of("wan14b"), [{"CPU": 20, "GPU": 8}]) == [(6, "cpu"), (7, "cuda"), (7, "cuda")]
 
 
 def test_a_stage_takes_what_the_recipe_says_and_no_more_than_it_can_use():
     recipe = recipe_of("wan14b", "preparation={track: {count: 6, gpus: 1}, encode: {count: 2, gpus: 1}}")
-    assert sizes(recipe, [H100S], MANY | {"cut": 3}) == [(3, 3, "cpu"), (6, 6, "cuda"), (2, 2, "cuda")]
+    assert sizes(recipe, [H100S], MANY | {"cut": 3}) == [(3, "cpu"), (6, "cuda"), (2, "cuda")]
 
 
 def test_a_cluster_without_gpus_is_refused_unless_it_can_grow():
     with pytest.raises(InputError, match=r"no room for a track actor with 1 CPU and 0\.5 GPU"):
         sizes(recipe_of("wan14b"), [{"CPU": 4}])
-    assert sizes(recipe_of("wan14b"), [{"CPU": 4}], grows=True) == [(4, 64, "cpu"), (1, 8, "cuda"), (1, 8, "cuda")]
+    assert sizes(recipe_of("wan14b"), [{"CPU": 4}], grows=True) == [(64, "cpu"), (8, "cuda"), (8, "cuda")]

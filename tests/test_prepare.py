@@ -61,6 +61,7 @@ def test_a_job_that_loses_a_node_gives_the_rows_of_an_undisturbed_run(undisturbe
             kill_family(doomed)
             assert len(stored_shards(out)) < len(expected[1])
             assert job.wait(600) == 0, (folder / "log").read_text()
+    assert "Traceback" not in (folder / "log").read_text()
     assert rows_of(out) == expected
 
 

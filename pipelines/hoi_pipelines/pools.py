@@ -33,8 +33,7 @@ class Share:
 @dataclass(frozen=True)
 class Pool:
     share: Share
-    least: int
-    most: int
+    count: int
 
 
 def share_of(stage: str, recipe: Recipe) -> Share:
@@ -71,14 +70,14 @@ def plan_pools(
         or any(getattr(recipe.preparation, stage).count and counts[stage] < full[stage] for stage in STAGES)
     )
     if is_short and can_grow():
-        log.info("the autoscaler is asked for more nodes")
-        return {stage: Pool(shares[stage], max(counts[stage], 1), full[stage]) for stage in STAGES}
+        log.info("the autoscaler is asked for more nodes; work starts as they come")
+        return {stage: Pool(shares[stage], full[stage]) for stage in STAGES}
     if starved := [stage for stage in STAGES if not counts[stage]]:
         needs = " and ".join(f"{amount:g} {name}" for name, amount in shares[starved[0]].resources.items())
         raise InputError(
             f"Ray has no room for a {starved[0]} actor with {needs}: see the recipe's cluster.gpu and preparation"
         )
-    return {stage: Pool(shares[stage], counts[stage], counts[stage]) for stage in STAGES}
+    return {stage: Pool(shares[stage], counts[stage]) for stage in STAGES}
 
 
 def _take(free: list[dict[str, float]], share: Share) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+import uuid
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -63,25 +64,30 @@ def _work_through(rows: list[VideoRow], workspace: Workspace, ledger: Ledger, fi
     """Adds an item for each row to `finished`."""
     # Ray takes seconds to import, and many reruns need none.
     from hoi_pipelines.resources import can_grow, live_nodes
-    from hoi_pipelines.streaming import stream
+    from hoi_pipelines.streaming import TRIES, stream
 
-    sizes = [ledger.size_of(row) for row in rows]
-    parts = len(rows) + int(sum(sizes) / BYTES_A_PART)
-    expected, saved = len(finished) + len(rows), time.monotonic()
+    waiting, run, saved = {row.id: row for row in rows}, uuid.uuid4().hex, time.monotonic()
     with ray_session():
-        pools = plan_pools(
-            workspace.recipe, {"cut": len(rows), "track": parts, "encode": parts}, live_nodes(), can_grow
-        )
-        stages = [(Cut, pools["cut"]), (Follow, pools["track"]), (Encode, pools["encode"])]
-        results = stream([Item(row=row) for row in rows], sizes, stages, workspace)
-        for item in progress(_whole_rows(results), len(rows), "preparing clips"):
-            finished.append(item)
-            if time.monotonic() - saved > LEDGER_SECONDS:
-                ledger.save(finished)
-                saved = time.monotonic()
-    ledger.save(finished)
-    if len(finished) != expected:
-        raise RunFailed(f"Ray returned {len(finished)} of {expected} clips, so nothing was committed: run it again")
+        for round_ in range(1 + TRIES + workspace.recipe.cluster.restarts):
+            if round_:
+                log.warning("a worker was lost: another round for %d clips", len(waiting))
+            sizes = [ledger.size_of(row) for row in waiting.values()]
+            parts = len(waiting) + int(sum(sizes) / BYTES_A_PART)
+            useful = {"cut": len(waiting), "track": parts, "encode": parts}
+            pools = plan_pools(workspace.recipe, useful, live_nodes(), can_grow)
+            stages = [(Cut, pools["cut"]), (Follow, pools["track"]), (Encode, pools["encode"])]
+            results = stream([Item(row=row) for row in waiting.values()], sizes, stages, workspace, run)
+            for item in progress(_whole_rows(results), len(waiting), "preparing clips"):
+                finished.append(item)
+                del waiting[item.row.id]
+                if time.monotonic() - saved > LEDGER_SECONDS:
+                    ledger.save(finished)
+                    saved = time.monotonic()
+            ledger.save(finished)
+            if not waiting:
+                break
+    if waiting:
+        raise RunFailed(f"workers keep dying, and {len(waiting)} clips are not done (the others are kept for a rerun)")
     if lost := {part.shard for item in finished for part in item.open_parts} - stored_shards(workspace.root):
         raise RunFailed(f"{len(lost)} shards are not in {workspace.root}: every node must see the same store")
 
