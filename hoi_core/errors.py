@@ -11,6 +11,10 @@ class ModelError(InputError):
     """A model cannot be loaded. That is no fault of the clip at hand, and would befall every other too."""
 
 
+class FormatError(InputError):
+    """A file that we stored is damaged, or from a later release."""
+
+
 class RunFailed(Exception):
     """The input was fine, but the work did not finish."""
 

@@ -9,11 +9,12 @@ from typing import NamedTuple
 from upath import UPath
 
 from hoi_core.errors import InputError
-from hoi_core.store import fingerprint, locate
+from hoi_core.store import content_digest, fingerprint, locate, staged
 
 # What stores report that changes with a file's content. `created` is a local file's ctime, which no copy can preserve.
 MARKS = ("ETag", "etag", "generation", "LastModified", "Last-Modified", "last_modified", "mtime", "created")
 REQUESTS_AT_ONCE = 32
+WORTH_REMEMBERING = 1 << 26  # bytes
 
 
 class Stamp(NamedTuple):
@@ -58,13 +59,25 @@ def stamps_of(urls: Iterable[str]) -> dict[str, Stamp]:
         return dict(zip(urls, pool.map(_stamp, urls), strict=True))
 
 
+def remembered_digest(path: UPath, what: str, cache: UPath) -> str:
+    """A large file is hashed once, though a table may name it for hundreds of ranges."""
+    stamp = _stamp(str(path))
+    if not stamp.mark or stamp.size < WORTH_REMEMBERING:
+        return content_digest(path, what)
+    note = cache / "digests" / fingerprint(str(path), stamp)
+    if not note.exists():
+        with staged(note) as partial:
+            partial.write_text(content_digest(path, what))
+    return note.read_text()
+
+
 def _stamp(url: str) -> Stamp:
     try:
         path = locate(url)
         path.fs.invalidate_cache(path.path)
         info = path.fs.info(path.path)
         files = path.fs.ls(path.path, detail=True) if info["type"] == "directory" else [info]
-    except (InputError, FileNotFoundError, NotADirectoryError, PermissionError):  # the stage that reads it says so
+    except (InputError, OSError):  # the stage that reads it says why
         return Stamp(0, None)
     marks = {file["name"]: [file["size"], *(str(file[name]) for name in MARKS if name in file)] for file in files}
     is_telling = all(len(mark) > 1 for mark in marks.values())

@@ -14,7 +14,7 @@ from typing import IO, Any
 from filelock import FileLock
 from upath import UPath
 
-from hoi_core.errors import InputError
+from hoi_core.errors import FormatError, InputError
 
 
 def locate(url: str | os.PathLike[str] | UPath) -> UPath:
@@ -90,7 +90,7 @@ def write_json(destination: UPath, content: dict[str, Any]) -> None:
 
 def check_version(found: object, supported: int, what: str) -> None:
     if found != supported:
-        raise InputError(f"{what} has format version {found}, and this release reads {supported}: upgrade idit-hoi")
+        raise FormatError(f"{what} has format version {found}, and this release reads {supported}: upgrade idit-hoi")
 
 
 def read_json(path: UPath, what: str, version: int) -> dict[str, Any]:
@@ -100,7 +100,7 @@ def read_json(path: UPath, what: str, version: int) -> dict[str, Any]:
     try:
         content: dict[str, Any] = json.loads(path.read_bytes())
     except ValueError as error:
-        raise InputError(f"{path} is damaged: {error}") from error
+        raise FormatError(f"{path} is damaged: {error}") from error
     check_version(content.get("version"), version, f"{what} {path.parent}")
     return content
 

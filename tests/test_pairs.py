@@ -1,5 +1,7 @@
 """A training pair closes each way of rebuilding a clip without learning to swap."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -28,14 +30,15 @@ def clip():
     boxes = fit_boxes(masks, 25)
 
     def reference_for(window):
-        index = clearest_frame(boxes.clearness, window)
+        index = clearest_frame(boxes, window)
         return cut_reference(frames[index], masks[index], boxes.steady[index])
 
     return TrainingClip((48, 64), boxes, None, lambda window: iter(frames[window]), reference_for)
 
 
 def test_the_reference_is_the_clearest_frame_outside_the_window_with_its_gaps_filled(clip):
-    assert [clearest_frame(clip.boxes.clearness, window) for window in (range(5), range(10, 15))] == [12, 2]
+    assert [clearest_frame(clip.boxes, window) for window in (range(5), range(10, 15))] == [12, 2]
+    assert clearest_frame(replace(clip.boxes, cuts=[10]), range(10, 15)) == 12  # after a cut it may be another product
     inside = np.asarray(clip.reference_for(range(5)).image)[3:-3, 3:-3].astype(int)
     assert np.abs(inside - (40, 160, 90, 255)).max() < 20
 

@@ -1,25 +1,36 @@
 """The stages of `hoi prepare`, in this process."""
 
+import json
 import os
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from botocore.exceptions import ClientError, EndpointConnectionError
+from s3fs.errors import translate_boto_error
 from safetensors.torch import load_file, save_file
 
 from footage import numbered, numbers_of, write_video
 from hoi_core.errors import InputError
+from hoi_core.listing import remembered_digest
 from hoi_core.media.clean_clips import CleanClip, write_clean_clip
+from hoi_core.media.masks import Masks
 from hoi_core.media.tables import VideoRow
 from hoi_core.media.video import Video
+from hoi_core.preparation.cut import Cut
 from hoi_core.preparation.filters import usable_runs
-from hoi_core.preparation.items import Item, Problem, Unusable
+from hoi_core.preparation.items import Item, Part, Problem, Unusable
 from hoi_core.preparation.ledger import Ledger
 from hoi_core.preparation.selection import assign_splits, check_splits, select
 from hoi_core.preparation.stage import Workspace
+from hoi_core.preparation.track import Follow
 from hoi_core.reports.dataset_page import write_dataset_page
+from hoi_core.store import content_digest
+from hoi_core.tracking.likeness import without_strangers
 from hoi_core.training.dataset import encoding_of, shard_path
 from scenes import joined, square_shot, write_masks, write_row
 from support import QUICK, on_tiny_hub, recipe_of, run_stages
@@ -98,7 +109,7 @@ def test_each_input_is_accepted_or_rejected_with_its_reason(folder):
         assert causes[rejection.id] in f"{rejection.kind}: {rejection.reason}"
 
 
-def test_a_tracked_mask_that_jumps_or_spills_is_not_trained_on():
+def test_no_window_crosses_a_jump_or_a_spill_of_a_tracked_mask():
     masks, recipe = square_shot(0, 20)[1], recipe_of("small", *QUICK)
     masks[7:] = np.roll(masks[7:], 24, axis=2)
     masks[17] = True
@@ -106,6 +117,75 @@ def test_a_tracked_mask_that_jumps_or_spills_is_not_trained_on():
     assert usable_runs(masks, recipe, is_given=True) == [range(20)]
     with pytest.raises(Unusable, match="jumps or spills"):
         usable_runs(masks[3:11], recipe, is_given=False)
+
+
+def test_a_mask_that_jumps_to_another_thing_is_dropped_there(folder):
+    frames, masks = square_shot(0, 12, colour=(200, 40, 40))
+    frames[:, :12, 50:], masks[4:8] = (30, 60, 200), False
+    masks[4:8, :12, 50:] = True
+    kept = without_strangers(Video(write_video(folder / "in.mp4", frames)), Masks.of(masks), cuts=(), anchors=[0])
+    assert [mask.any() for mask in kept] == [True] * 4 + [False] * 4 + [True] * 4
+
+
+def test_small_products_in_one_scene_are_no_duplicates(folder):
+    shots = [square_shot(0, side=3, colour=colour) for colour in ((160, 60, 60), (110, 60, 110))]
+    assert not manifest_of([write_row(folder, str(n), *shot) for n, shot in enumerate(shots)], folder).rejected
+
+
+def refusal(code):
+    return translate_boto_error(ClientError({"Error": {"Code": code, "Message": code}}, "GetObject"))
+
+
+@pytest.mark.parametrize(
+    ("error", "stops"),
+    [
+        (EndpointConnectionError(endpoint_url="the store"), True),
+        (refusal("ExpiredToken"), True),
+        (refusal("InvalidObjectState"), False),
+        (refusal("AccessDenied"), False),
+    ],
+)
+def test_a_store_that_fails_stops_the_run_and_one_locked_file_does_not(folder, monkeypatch, error, stops):
+    monkeypatch.setattr("hoi_core.store.open_file", Mock(side_effect=error))
+    with pytest.raises(OSError) if stops else nullcontext():
+        (item,) = run_stages([VideoRow(id="a", video=str(folder / "a.mp4"))], workspace_in(folder))
+        assert item.problem.kind == "unreadable"
+
+
+def test_a_path_that_the_system_refuses_costs_only_itself(folder):
+    (folder / "loop.mp4").symlink_to(folder / "loop.mp4")
+    rows = [VideoRow(id=name[:4], video=str(folder / name)) for name in ("loop.mp4", "long" * 99)]
+    assert not Ledger(workspace_in(folder), rows, "cpu").known
+    assert [rejection.kind for rejection in manifest_of(rows, folder).rejected] == ["unreadable"] * 2
+
+
+def test_a_cache_that_a_node_cannot_see_is_not_blamed_on_the_clip(folder):
+    row, workspace = VideoRow(id="a", video=write_row(folder, "a", *square_shot(0)).video), workspace_in(folder)
+    (item,) = Cut(workspace)(Item(row=row))
+    with pytest.raises(FileNotFoundError, match="every node must see the same cache"):
+        Follow(replace(workspace, cache=folder / "elsewhere"))(item)
+
+
+def test_a_large_file_is_hashed_once_until_it_changes(folder, monkeypatch):
+    monkeypatch.setattr("hoi_core.listing.WORTH_REMEMBERING", 0)
+    monkeypatch.setattr("hoi_core.listing.content_digest", hashed := Mock(wraps=content_digest))
+    for content in ("one", "other"):
+        (folder / "a.mp4").write_text(content)
+        assert {remembered_digest(folder / "a.mp4", "video", folder) for _ in range(3)} == {
+            content_digest(folder / "a.mp4")
+        }
+    assert hashed.call_count == 2
+
+
+def test_a_stated_split_reaches_all_that_share_a_group_or_a_video_even_from_a_rejected_row(folder):
+    grouped = write_row(folder, "b", *square_shot(0), group="g", end=0.2)
+    rows = [
+        VideoRow(id="a", video=str(folder / "gone.mp4"), group="g", split="test"),
+        grouped,
+        grouped.model_copy(update={"id": "c", "group": None, "start": 0.2, "end": None}),
+        write_row(folder, "d", *square_shot(1)),
+    ]
+    assert [clip.split for clip in manifest_of(rows, folder).clips] == ["test", "test", "train"]
 
 
 def test_a_copy_is_a_duplicate_but_another_product_or_object_in_the_same_scene_is_not(folder):
@@ -147,8 +227,14 @@ def test_work_is_cached_by_content_and_tracks_apart_from_latents(folder, hub):
     write_row(folder, "b", *square_shot(7, 5))
     assert work_done(rows, workspace) == (["b"], ["b"])
 
+    config = folder / "wan" / "vae" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"_diffusers_version": "9"}))
+    assert encoding_of(workspace.recipe) == workspace.encoding
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"latents_std": [2.0] * 16}))
+    assert (rescaled := encoding_of(workspace.recipe)) != workspace.encoding
     weights = next((folder / "wan" / "vae").glob("*.safetensors"))
     save_file({name: 0.9 * tensor for name, tensor in load_file(weights).items()}, weights)
+    assert encoding_of(workspace.recipe) != rescaled
     shutil.rmtree(folder / "cache" / "clips")
     assert work_done(rows, replace(workspace, encoding=encoding_of(workspace.recipe))) == ([], ["a", "b"])
 
@@ -176,7 +262,7 @@ def test_the_report_shows_users_text_as_text(folder):
     name = "<img src=x onerror=alert(1)> 手"
     good = write_row(folder, "good", *square_shot(0), extra={"SKU": "007"})
     manifest = manifest_of([good.model_copy(update={"id": name}), VideoRow(id="b", video="/<script>.mp4")], folder)
-    page = write_dataset_page(folder / "dataset", manifest, "report.html").read_text()
+    page = write_dataset_page(folder / "dataset", manifest).read_text()
     assert "2 inputs: 1 accepted, 1 rejected" in page
     assert "&lt;img src=x onerror=alert(1)&gt; 手" in page
     assert "/&lt;script&gt;.mp4 does not exist" in page
@@ -185,9 +271,11 @@ def test_the_report_shows_users_text_as_text(folder):
 
 
 def test_a_group_or_a_source_video_is_never_split():
-    grouped = [Item(row=VideoRow(id=str(n), video="v", group=str(n // 3)), source=str(n)) for n in range(90)]
-    cut_up = [Item(row=VideoRow(id=str(n), video="v"), source=str(n // 3)) for n in range(90)]
+    grouped = [Item(row=VideoRow(id=str(n), video=f"{n}.mp4", group=str(n // 3)), source=str(n)) for n in range(90)]
+    cut_up = [Item(row=VideoRow(id=str(n), video=f"{n}.mp4"), source=str(n // 3)) for n in range(90)]
     for items in (grouped, cut_up):
+        for item in items:
+            item.parts = [Part(first=0, stop=5)]
         splits = assign_splits(items, validation_share=0.3)
         assert set(splits) == {"train", "validation"}
         assert splits[0::3] == splits[1::3] == splits[2::3]

@@ -120,6 +120,20 @@ class TestOnOneRay:
         assert "stopped at clip a: cannot load tracking.detector" in printed
         assert not (folder / "dataset" / "dataset.json").exists()
 
+    @pytest.mark.full
+    def test_many_unexpected_errors_commit_nothing(self, prepare, folder, monkeypatch):
+        class Breaks(Cut):
+            def work(self, item):
+                if item.row.id != "a":
+                    raise RuntimeError("cuDNN error")
+                super().work(item)
+
+        monkeypatch.setattr("hoi_pipelines.prepare.Cut", Breaks)
+        row = write_row(folder, "a", *square_shot(0))
+        table = write_table(folder / "clips.csv", [row.model_copy(update={"id": name}) for name in "abcdefg"])
+        assert "6 of 7 clips met an unexpected error" in prepare(table, status=1)
+        assert not (folder / "dataset" / "dataset.json").exists()
+
     def test_a_file_that_kills_its_worker_costs_only_itself(self, prepare, folder, monkeypatch):
         class Crashes(Cut):
             def work(self, item):

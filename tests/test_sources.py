@@ -7,14 +7,7 @@ from hoi_core.media.sources import list_videos
 from hoi_core.store import locate
 
 VIDEOS = ["00123.mp4", "Day [1]/IMG 手.MOV", "a.mkv", "a.mp4", "a/b/100%.ts"]
-OTHERS = [
-    "notes.txt",
-    "._a.mp4",
-    ".trash/old.mp4",
-    "out/cache/clips/c.mp4",
-    "old/dataset.json",
-    "old/cache/clips/c.mp4",
-]
+OTHERS = ["notes.txt", "._a.mp4", ".trash/old.mp4", "a/dataset.json", "old/cache/clips/c.clip"]
 
 
 @pytest.fixture(params=["local", "memory"])
@@ -26,8 +19,8 @@ def root(request, folder):
     return root
 
 
-def test_a_folder_gives_every_video_below_it_but_none_of_our_own(root):
-    rows = list_videos(root, outputs=[root / "out"])
+def test_a_folder_gives_every_video_below_it_that_is_not_hidden(root):
+    rows = list_videos(root)
     assert [row.id for row in rows] == ["00123", "Day [1]/IMG 手", "a.mkv", "a.mp4", "a/b/100%"]
     assert [locate(row.video).read_text() for row in rows] == VIDEOS
 

@@ -4,7 +4,6 @@ import glob
 import logging
 import re
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from fsspec.utils import glob_translate
@@ -21,8 +20,8 @@ VIDEO_SUFFIXES = {
 }
 
 
-def list_videos(source: UPath, outputs: Sequence[UPath] = ()) -> list[VideoRow]:
-    """A file's id is its path below the folder, without the suffix. What lies in `outputs` is ours, and no input."""
+def list_videos(source: UPath) -> list[VideoRow]:
+    """A file's id is its path below the folder, without the suffix."""
     if source.is_dir():
         folder, names = source, files_under(source)
     elif source.suffix.lower() in TABLE_SUFFIXES:
@@ -35,24 +34,18 @@ def list_videos(source: UPath, outputs: Sequence[UPath] = ()) -> list[VideoRow]:
     else:
         raise InputError(f"{source} does not exist")
 
-    base = str(folder).rstrip("/")
-    datasets = [name.removesuffix("dataset.json") for name in names if name.endswith("/dataset.json")]
-    below = [str(output).rstrip("/") for output in outputs if str(output).startswith(f"{base}/")]
-    ours = (*(f"{base}/{name}" for name in datasets), *(f"{output}/" for output in below if output != base))
-    paths = [PurePosixPath(name) for name in sorted(names) if not f"{base}/{name}".startswith(ours)]
-    paths = [path for path in paths if not any(part.startswith((".", "__MACOSX")) for part in path.parts)]
-    videos = [path for path in paths if path.suffix.lower() in VIDEO_SUFFIXES]
-    if others := Counter(
-        path.suffix.lower() or "no suffix" for path in paths if path.suffix.lower() not in VIDEO_SUFFIXES
-    ):
-        log.info("not taken for videos: %s", ", ".join(f"{count} {suffix}" for suffix, count in others.most_common()))
-    if not videos:
+    suffixes = {
+        name: PurePosixPath(name).suffix
+        for name in sorted(names)
+        if not any(part.startswith((".", "__MACOSX")) for part in name.split("/"))
+    }
+    if others := Counter(suffix.lower() for suffix in suffixes.values() if suffix.lower() not in VIDEO_SUFFIXES):
+        log.info("not taken for videos: %s", ", ".join(f"{n} *{suffix}" for suffix, n in others.most_common()))
+    stems = {name: name.removesuffix(suffix) for name, suffix in suffixes.items() if suffix.lower() in VIDEO_SUFFIXES}
+    if not stems:
         raise InputError(f"{source} has no video files ({', '.join(sorted(VIDEO_SUFFIXES))})")
-    taken = Counter(name for path in videos for name in (path, path.with_suffix("")))
-    return [
-        VideoRow(id=str(path if taken[path.with_suffix("")] > 1 else path.with_suffix("")), video=f"{base}/{path}")
-        for path in videos
-    ]
+    base, taken = str(folder).rstrip("/"), Counter([*stems, *stems.values()])
+    return [VideoRow(id=name if taken[stem] > 1 else stem, video=f"{base}/{name}") for name, stem in stems.items()]
 
 
 def _matches(folder: UPath, pattern: str) -> list[str]:

@@ -5,12 +5,13 @@ from itertools import pairwise
 
 import numpy as np
 
+from hoi_core.listing import remembered_digest
 from hoi_core.media.clean_clips import write_clean_clip
 from hoi_core.media.shots import find_cuts, shots_of, split_frames
 from hoi_core.media.video import Video
 from hoi_core.preparation.items import Item, Part, Problem, Scan
 from hoi_core.preparation.stage import Stage, reading_input, target_of
-from hoi_core.store import content_digest, fingerprint, locate, read_json, write_json
+from hoi_core.store import fingerprint, locate, read_json, write_json
 
 SCAN_VERSION = 1
 
@@ -20,7 +21,7 @@ class Cut(Stage):
         row, path, video = item.row, locate(item.row.video), None
         target_of(item)  # refuses a row that says two things
         with reading_input():
-            item.source = content_digest(path, "video")
+            item.source = remembered_digest(path, "video", self.workspace.cache)
         key = fingerprint(item.source, row.start, row.end)
         scan_path = self.workspace.cache / "scans" / f"{key}.json"
         if scan_path.exists():

@@ -34,7 +34,7 @@ class Encode(Stage):
         content = (part.track, part.clean, [(run.start, run.stop) for run in runs], self.recipe.seed)
         shard = fingerprint(content, self.workspace.encoding)
         if not shard_path(self.workspace.root, shard).exists():
-            self._write(shard, CleanClip(self.workspace.clean_path(part.clean)), track, runs, seed_from(content))
+            self._write(shard, CleanClip(self.workspace.stored_clean(part.clean)), track, runs, seed_from(content))
             item.was_encoded = True
         part.shard = shard
         part.buckets, part.signature = describe_shard(shard_path(self.workspace.root, shard))
@@ -52,7 +52,7 @@ class Encode(Stage):
 
         keep = Keep(track.faces) if self.recipe.hole.keep_faces else None
         clip = TrainingClip(
-            masks[0].shape, boxes, keep, clean.read, lambda window: reference(clearest_frame(boxes.clearness, window))
+            masks[0].shape, boxes, keep, clean.read, lambda window: reference(clearest_frame(boxes, window))
         )
         shown = next(draw_pairs(clip, self.recipe, seed))
         index = shown.frames[len(shown.frames) // 2]

@@ -4,10 +4,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from hoi_core.arrays import Array, Mask
+from hoi_core.arrays import Mask
 from hoi_core.layout.geometry import runs
 from hoi_core.preparation.items import Unusable
 from hoi_core.recipe import Recipe
+from hoi_core.tracking.likeness import jumps
 from hoi_core.tracking.sam import bounding_rect
 
 SCENERY = 0.7  # share of the frame beyond which a mask has spilled over the scene
@@ -23,7 +24,8 @@ def usable_runs(masks: Iterable[Mask], recipe: Recipe, is_given: bool) -> list[r
         raise Unusable(
             "lost track", f"the object is in view for at most {longest} frames in a row; a window is {window}"
         )
-    tracked = seen if is_given else runs((areas > 0) & (areas < SCENERY), _jumps(areas, measured[:, 1:]))
+    leaps = 1 + np.flatnonzero(np.maximum(areas[1:], areas[:-1]) > SIZE_JUMP * np.minimum(areas[1:], areas[:-1]))
+    tracked = seen if is_given else runs((areas > 0) & (areas < SCENERY), [*jumps(measured[:, 1:]), *leaps.tolist()])
     if not (whole := [run for run in tracked if len(run) >= window]):
         raise Unusable("lost track", f"the mask jumps or spills over the scene in every window of {window} frames")
     sizes = [float(np.median(areas[run])) for run in whole]
@@ -32,11 +34,3 @@ def usable_runs(masks: Iterable[Mask], recipe: Recipe, is_given: bool) -> list[r
             "tiny object", f"the object covers {max(sizes):.3%} of the frame; clips.least_area asks for {least:.3%}"
         )
     return [run for run, size in zip(whole, sizes, strict=True) if size >= least]
-
-
-def _jumps(areas: Array, rects: Array) -> list[int]:
-    """The frames whose mask lies clear of the one before, or has leapt in size."""
-    is_apart = (np.minimum(rects[1:, 2:], rects[:-1, 2:]) <= np.maximum(rects[1:, :2], rects[:-1, :2])).any(axis=1)
-    has_leapt = np.maximum(areas[1:], areas[:-1]) > SIZE_JUMP * np.minimum(areas[1:], areas[:-1])
-    jumps: list[int] = (1 + np.flatnonzero(is_apart | has_leapt)).tolist()
-    return jumps

@@ -74,7 +74,8 @@ class Item(BaseModel):
 
     def apart(self) -> list["Item"]:
         """An item for each part, so that a long recording spreads over the cluster."""
-        return [self.model_copy(update={"parts": [part]}) for part in self.parts] or [self]
+        scan = self.scan and self.scan.model_copy(update={"cuts": ()})  # each part would carry them all
+        return [self.model_copy(update={"scan": scan, "parts": [part]}) for part in self.parts] or [self]
 
     def fail(self, problem: Problem) -> None:
         if not self.parts:

@@ -1,7 +1,9 @@
 """From finished items to a manifest: what is in, in which split, and why the rest is not."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from typing import Any
+
+from scipy.cluster.hierarchy import DisjointSet
 
 from hoi_core.errors import InputError
 from hoi_core.media.tables import VideoRow
@@ -19,12 +21,11 @@ def select(items: list[Item], workspace: Workspace) -> Manifest:
     recipe = workspace.recipe
     if recipe.clips.drop_duplicates:
         mark_duplicates(items)
-    accepted = [item for item in items if item.open_parts]
-    splits = assign_splits(accepted, recipe.pairs.validation_share)
+    splits = assign_splits(items, recipe.pairs.validation_share)  # a rejected row still speaks for its group
     return Manifest(
         recipe=recipe.model_dump(mode="json", exclude={"preparation"}),
         encoding=workspace.encoding,
-        clips=[_clip(item, split) for item, split in zip(accepted, splits, strict=True)],
+        clips=[_clip(item, split) for item, split in zip(items, splits, strict=True) if item.open_parts],
         rejected=[_rejection(item) for item in items if not item.open_parts],
     )
 
@@ -65,17 +66,36 @@ def check_splits(rows: list[VideoRow]) -> None:
 
 
 def assign_splits(items: list[Item], validation_share: float) -> list[Split]:
-    """Clips of one group, or else of one source video, stay together. A hash decides, so it lasts as data grows."""
-    families = [f"group {item.row.group}" if item.row.group else item.source for item in items]
+    """Clips that share a group or a source video stay together. A hash decides, so it lasts as data grows."""
+    families = _families(items)
     stated = {family: item.row.split for family, item in zip(families, items, strict=True) if item.row.split}
-    drawn: dict[str, Split] = defaultdict(lambda: "train")
-    drawn.update(
-        {family: "validation" for family in families if seed_from(family) % 10_000 < validation_share * 10_000}
-    )
-    splits = [
-        item.row.split or stated.get(family) or drawn[family] for family, item in zip(families, items, strict=True)
+
+    def splits(share: float) -> list[Split]:
+        return [
+            item.row.split
+            or stated.get(family)
+            or ("validation" if seed_from(family) % 10_000 < share * 10_000 else "train")
+            for family, item in zip(families, items, strict=True)
+        ]
+
+    drawn = splits(validation_share)
+    can_train = any(split == "train" and item.open_parts for split, item in zip(drawn, items, strict=True))
+    return drawn if can_train else splits(0)  # a handful of clips may all draw validation
+
+
+def _families(items: list[Item]) -> list[str]:
+    """For each item, the first name among the groups and videos that link it to others."""
+    ties = [
+        [
+            f"{kind} {name}"
+            for kind, name in (("group", item.row.group), ("hash", item.source), ("url", item.row.video))
+            if name
+        ]
+        for item in items
     ]
-    if "train" in splits:
-        return splits
-    # A handful of clips may all draw validation.
-    return [item.row.split or stated.get(family) or "train" for family, item in zip(families, items, strict=True)]
+    linked = DisjointSet(name for names in ties for name in names)
+    for first, *others in ties:
+        for other in others:
+            linked.merge(first, other)
+    first_names = {linked[min(names)]: min(names) for names in linked.subsets()}
+    return [first_names[linked[names[0]]] for names in ties]

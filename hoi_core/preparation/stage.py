@@ -1,5 +1,6 @@
 """What the stages share: where they store, and how one clip's failure is kept from the others."""
 
+import errno
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,11 +9,14 @@ from typing import Any
 
 from upath import UPath
 
-from hoi_core.errors import InputError, ModelError
+from hoi_core.errors import FormatError, InputError, ModelError
 from hoi_core.preparation.items import Item, Problem, Unusable
 from hoi_core.recipe import Recipe
 from hoi_core.store import locate
 from hoi_core.tracking.target import Target
+
+STORE_CLIENTS = ("botocore", "aiobotocore", "aiohttp", "gcsfs", "azure")  # their errors are no OSErrors
+OF_ONE_OBJECT = (None, "403", "AccessDenied", "InvalidObjectState")  # S3's refusals, but for those of the credentials
 
 
 @dataclass(frozen=True)
@@ -23,14 +27,19 @@ class Workspace:
     cache: UPath
 
     def clean_path(self, key: str) -> UPath:
-        return self.cache / "clips" / f"{key}.mp4"
+        return self.cache / "clips" / f"{key}.clip"  # an MP4, named so that no listing takes it for a recording
+
+    def stored_clean(self, key: str) -> UPath:
+        if not (path := self.clean_path(key)).exists():
+            raise FileNotFoundError(f"{path} is gone: every node must see the same cache, until the run ends")
+        return path
 
 
 class Stage(ABC):
     """Lives as long as its actor, so that models load once. It skips what is stored already."""
 
     # A broken GPU or store fails fast, so it would take most of the queue and leave a dataset that looks finished.
-    no_fault_of_the_clip: tuple[type[Exception], ...] = (ModelError, OSError, MemoryError)
+    no_fault_of_the_clip: tuple[type[Exception], ...] = (ModelError, FormatError, OSError, MemoryError)
 
     def __init__(self, workspace: Workspace, device: str = "cpu") -> None:
         self.workspace, self.recipe, self.device = workspace, workspace.recipe, device
@@ -52,6 +61,8 @@ class Stage(ABC):
         except InputError as error:
             item.fail(Problem(kind="bad input", reason=str(error)))
         except Exception as error:
+            if type(error).__module__.partition(".")[0] in STORE_CLIENTS:
+                raise OSError(str(error)) from error
             item.fail(Problem(kind="failed", reason=f"{type(error).__name__}: {error}"))
         return self.hand_on(item)
 
@@ -63,7 +74,11 @@ def reading_input() -> Iterator[None]:
         yield
     except InputError as error:
         raise Unusable("unreadable", str(error)) from error
-    except PermissionError as error:
+    except OSError as error:
+        code = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
+        is_refused = isinstance(error, PermissionError) and code in OF_ONE_OBJECT
+        if not is_refused and error.errno not in (errno.ELOOP, errno.ENAMETOOLONG):
+            raise
         raise Unusable("unreadable", f"it cannot be read: {error}") from error
 
 

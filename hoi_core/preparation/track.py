@@ -23,13 +23,13 @@ class Follow(Stage):
         assert item.scan
         row, target, cache = item.row, target_of(item), self.workspace.cache
         if item.is_prompted:
-            content, path, span, cuts = item.source, locate(row.video), (row.start, row.end), item.scan.cuts
+            content, span, cuts = item.source, (row.start, row.end), item.scan.cuts
         else:
             content, span, cuts = item.parts[0].clean, (0, None), ()
-            path = self.workspace.clean_path(content)
         with reading_input():
             key = self._tracker.key(content, *span, target)
         if not track_path(cache, key).exists():
+            path = locate(row.video) if item.is_prompted else self.workspace.stored_clean(content)
             self._tracker.follow(Video(path, *span), target, key, cuts)
             item.was_tracked = True
         findings = Track.load(cache, key, range(1)).notes.findings if target.needs_detector else []

@@ -16,7 +16,8 @@ from hoi_core.training.manifest import Manifest, Shard
 MOST_THUMBNAILS = 240  # some 20 kB each
 
 
-def write_dataset_page(root: UPath, manifest: Manifest, name: str) -> UPath:
+def write_dataset_page(root: UPath, manifest: Manifest, is_committed: bool = True) -> UPath:
+    path = root / ("report.html" if is_committed else "failed.html")
     shards = [(clip, shard) for clip in manifest.clips for shard in clip.shards]
     # Doubtful choices first, but never so many that no ordinary one is seen. A hash samples both evenly.
     mixed = sorted(shards, key=lambda pair: fingerprint(pair[0].id, pair[1].start))
@@ -37,9 +38,10 @@ def write_dataset_page(root: UPath, manifest: Manifest, name: str) -> UPath:
     for clip, shard in shards:
         splits[clip.split].update(clips=int(shard is clip.shards[0]), parts=1, pairs=len(shard.buckets))
     write_html(
-        root / name,
+        path,
         "dataset_page.html",
         manifest=manifest,
+        is_committed=is_committed,
         splits=splits,
         buckets=Counter(bucket for _, shard in shards for bucket in shard.buckets).most_common(),
         rejected=rejected,
@@ -48,7 +50,7 @@ def write_dataset_page(root: UPath, manifest: Manifest, name: str) -> UPath:
         doubtful=len(doubtful),
         thumbnails=[(*pair, picture) for pair, picture in zip(shown, pictures, strict=True)],
     )
-    return root / name
+    return path
 
 
 def _picture(root: UPath, shard: Shard) -> str | None:

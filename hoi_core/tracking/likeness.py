@@ -13,6 +13,7 @@ from hoi_core.layout.geometry import runs
 from hoi_core.media.masks import Masks
 from hoi_core.media.shots import split_frames
 from hoi_core.media.video import Video
+from hoi_core.tracking.sam import bounding_rect
 
 log = logging.getLogger(__name__)
 SIDE = 480  # pixels
@@ -30,9 +31,17 @@ def palette(frame: Frame, mask: Mask) -> Array:
     return unit
 
 
+def jumps(rects: Array) -> list[int]:
+    """The frames whose rectangle, of (N, 4), lies clear of the one before."""
+    is_apart = np.minimum(rects[1:, 2:], rects[:-1, 2:]) <= np.maximum(rects[1:, :2], rects[:-1, :2])
+    frames: list[int] = (1 + np.flatnonzero(is_apart.any(axis=1))).tolist()
+    return frames
+
+
 def without_strangers(video: Video, masks: Masks, cuts: Sequence[int], anchors: Sequence[int]) -> Masks:
-    """After a cut or an absence SAM may settle on something else. Such an appearance is unlike any anchored one."""
-    appearances = runs(np.array([mask.any() for mask in masks]), cuts)
+    """After a cut, an absence or a jump SAM may be on something else. Such a stretch is unlike any anchored one."""
+    rects = np.array([bounding_rect(mask) for mask in masks])
+    appearances = runs(rects[:, 2] > 0, [*cuts, *jumps(rects)])
     anchored = [any(anchor in frames for anchor in anchors) for frames in appearances]
     if all(anchored) or not any(anchored):
         return masks

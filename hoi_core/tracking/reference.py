@@ -4,7 +4,8 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from hoi_core.arrays import Array, Boxes, Frame, Mask
+from hoi_core.arrays import Boxes, Frame, Mask
+from hoi_core.layout.box_track import BoxTrack
 from hoi_core.layout.geometry import corners, side
 from hoi_core.layout.product import Product
 from hoi_core.media.fill import convex_hull, fill_from, grow
@@ -12,11 +13,15 @@ from hoi_core.media.fill import convex_hull, fill_from, grow
 FINGER_GAP = 0.4  # of the object's side: narrower notches in its mask are taken for fingers
 
 
-def clearest_frame(clearness: Array, window: range) -> int:
-    """The least hidden frame, from outside `window` unless those show much less of the object."""
-    ranks = clearness.copy()
+def clearest_frame(boxes: BoxTrack, window: range) -> int:
+    """The least hidden frame, from outside `window` unless those show much less of the object.
+
+    It is of the same appearance, since what comes back may be another product.
+    """
+    frames = next(frames for frames in boxes.appearances if window.start in frames)
+    ranks = boxes.clearness.copy()
     ranks[window.start : window.stop] *= 0.5
-    return int(ranks.argmax())
+    return frames[int(ranks[frames].argmax())]
 
 
 def cut_reference(frame: Frame, mask: Mask, box: Boxes) -> Product:

@@ -8,6 +8,7 @@ from upath import UPath
 
 from hoi_core.arrays import Frame, Mask
 from hoi_core.errors import InputError
+from hoi_core.listing import remembered_digest
 from hoi_core.media.masks import Masks, read_masks
 from hoi_core.media.shots import find_cuts, shots_of
 from hoi_core.media.video import Video
@@ -46,7 +47,7 @@ class Tracker:
 
     def track(self, video: Video, target: Target, review: Review = lambda findings: None) -> Track:
         """`review` sees what a detector chose before it is followed, and may refuse it by raising."""
-        key = self.key(content_digest(video.path), video.start, video.end, target)
+        key = self.key(remembered_digest(video.path, "video", self.cache), video.start, video.end, target)
         if not track_path(self.cache, key).exists():
             return self.follow(video, target, key, find_cuts(video), review)
         track = Track.load(self.cache, key)

@@ -3,6 +3,7 @@
 Shards are named by content and never rewritten, so a new version changes nothing under a running job.
 """
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -38,7 +39,7 @@ class Sample:
 
 
 def encoding_of(recipe: Recipe) -> dict[str, Any]:
-    """Everything that the latents depend on. Encoders count by their weights, wherever they came from."""
+    """Everything that the latents depend on. Encoders count by their weights and settings, wherever they came from."""
     encoding = recipe.model_dump(mode="json", include={"hole", "placement", "views", "fusion", "pairs"})
     del encoding["pairs"]["validation_share"]
     for stage in STAGES:
@@ -48,9 +49,16 @@ def encoding_of(recipe: Recipe) -> dict[str, Any]:
             folder = locate(fetch(model.base, *ENCODER_PARTS[stage]))
             for part in ENCODER_PARTS[stage]:
                 weights = sorted((folder / part).glob("*.safetensors"))
-                encoding[stage][part] = fingerprint(*map(content_digest, weights))
+                configs = sorted((folder / part).glob("*config.json"))
+                encoding[stage][part] = fingerprint(*map(content_digest, weights), *map(_settings_in, configs))
     encoding["keyframe"]["panel"] = recipe.keyframe.panel
     return encoding
+
+
+def _settings_in(config: UPath) -> dict[str, Any]:
+    """Without the notes on what saved the file."""
+    fields = json.loads(config.read_bytes())
+    return {name: value for name, value in fields.items() if not name.startswith("_") and not name.endswith("_version")}
 
 
 class Dataset:

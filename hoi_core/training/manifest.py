@@ -55,5 +55,12 @@ class Manifest(BaseModel):
         return fingerprint(self.model_dump(mode="json"))
 
     @property
+    def failures(self) -> list[tuple[str, str]]:
+        """The id and reason of each clip that an unexpected error has cost, in whole or in part."""
+        lost: list[tuple[str, Rejection | Gap]] = [(rejection.id, rejection) for rejection in self.rejected]
+        lost += [(clip.id, gap) for clip in self.clips for gap in clip.left_out]
+        return list({name: problem.reason for name, problem in lost if problem.kind == "failed"}.items())
+
+    @property
     def pairs(self) -> int:
         return sum(len(shard.buckets) for clip in self.clips for shard in clip.shards)

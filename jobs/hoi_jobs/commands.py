@@ -57,12 +57,12 @@ def prepare(arguments: Namespace) -> int:
 
     recipe, root = _recipe(arguments, "small"), require_folder(locate(arguments.out))
     cache = require_folder(locate(arguments.cache or root / "cache"))
-    rows = list_videos(locate(arguments.clips), outputs=(root, cache))
+    rows = list_videos(locate(arguments.clips))
     from hoi_pipelines.prepare import prepare
 
-    dataset = prepare(rows, recipe, root, cache).dataset
-    print(dataset.root)
-    return SOME_ITEMS_FAILED if dataset.manifest.rejected else DONE
+    manifest = prepare(rows, recipe, root, cache).manifest
+    print(root)
+    return SOME_ITEMS_FAILED if manifest.rejected or manifest.failures else DONE
 
 
 def train(arguments: Namespace) -> int:

@@ -5,7 +5,6 @@ import time
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 from upath import UPath
 
@@ -29,17 +28,11 @@ from hoi_pipelines.runtime import ray_session
 log = logging.getLogger(__name__)
 LEDGER_SECONDS = 300
 MOST_REASONS_PRINTED = 20
+FEW_FAILURES, FAILED_SHARE = 5, 0.05
 BYTES_A_PART = 5e6  # a low guess, to know how many actors a few long recordings can keep busy
 
 
-@dataclass(frozen=True)
-class Prepared:
-    dataset: Dataset
-    tracked: int  # clips, in this run
-    encoded: int
-
-
-def prepare(rows: list[VideoRow], recipe: Recipe, root: UPath, cache: UPath) -> Prepared:
+def prepare(rows: list[VideoRow], recipe: Recipe, root: UPath, cache: UPath) -> Dataset:
     check_splits(rows)
     workspace = Workspace(recipe, encoding_of(recipe), root, cache)
     ledger = Ledger(workspace, rows, share_of("track", recipe).device)
@@ -49,15 +42,24 @@ def prepare(rows: list[VideoRow], recipe: Recipe, root: UPath, cache: UPath) -> 
         _work_through(new, workspace, ledger, items)
 
     manifest = select(items, workspace)
-    dataset = Dataset.commit(root, manifest) if manifest.clips else None
-    page = write_dataset_page(root, manifest, "report.html" if dataset else "failed.html")
     _print_reasons(manifest)
-    if not dataset:
-        raise RunFailed(f"none of the {len(rows)} clips can be used, so nothing was committed; {page} says why")
-    done = Prepared(dataset, sum(item.was_tracked for item in items), sum(item.was_encoded for item in items))
-    summary = (manifest.pairs, len(manifest.clips), len(rows), done.tracked, done.encoded, page)
+    if refusal := _refusal(manifest):
+        page = write_dataset_page(root, manifest, is_committed=False)
+        raise RunFailed(f"{refusal}, so nothing was committed; {page} says why")
+    dataset, page = Dataset.commit(root, manifest), write_dataset_page(root, manifest)
+    tracked, encoded = sum(item.was_tracked for item in items), sum(item.was_encoded for item in items)
+    summary = (manifest.pairs, len(manifest.clips), len(rows), tracked, encoded, page)
     log.info("%d pairs from %d of %d clips; this run tracked %d and encoded %d. The report is %s", *summary)
-    return done
+    return dataset
+
+
+def _refusal(manifest: Manifest) -> str | None:
+    inputs, failed = len(manifest.clips) + len(manifest.rejected), len(manifest.failures)
+    if not manifest.clips:
+        return f"none of the {inputs} clips can be used"
+    if failed > max(FEW_FAILURES, FAILED_SHARE * inputs):
+        return f"{failed} of {inputs} clips met an unexpected error, which points to the cluster or the store"
+    return None
 
 
 def _work_through(rows: list[VideoRow], workspace: Workspace, ledger: Ledger, finished: list[Item]) -> None:
@@ -107,3 +109,6 @@ def _print_reasons(manifest: Manifest) -> None:
     if len(manifest.rejected) > MOST_REASONS_PRINTED:
         kinds = Counter(rejection.kind for rejection in manifest.rejected).most_common()
         log.warning("left out in all: %s", ", ".join(f"{count} {kind}" for kind, count in kinds))
+    accepted = {clip.id for clip in manifest.clips}
+    for name, reason in [failure for failure in manifest.failures if failure[0] in accepted][:MOST_REASONS_PRINTED]:
+        log.warning("left out part of %s: %s", name, reason)
