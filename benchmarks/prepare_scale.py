@@ -1,6 +1,6 @@
 """How `hoi prepare` scales with the number of clips and with a video's length. All clips have given masks.
 
-python benchmarks/prepare_scale.py FOLDER [clips] [length] [many]
+python benchmarks/prepare_scale.py FOLDER [clips] [length]
 """
 
 import argparse
@@ -78,10 +78,13 @@ def prepare(table: Path, settings: list[str], fresh: bool = True) -> tuple[float
 
 
 def clips(folder: Path) -> None:
-    seconds = {
-        count: prepare(write_table(folder / "tiny", count, (5, 32, 32)), TINY_RECIPE)[0] for count in (300, 3000)
-    }
-    print(f"300 clips: {seconds[300]:.0f} s; 3,000: {seconds[3000]:.0f} s; {seconds[3000] / seconds[300]:.1f} times")
+    few, many = (write_table(folder / "tiny", count, (5, 32, 32)) for count in (1900, 19_000))
+    short, long = (prepare(table, TINY_RECIPE)[0] for table in (few, many))
+    print(f"1,900 clips: {short:.0f} s; 19,000: {long:.0f} s; {long / short:.1f} times")
+    again = prepare(many, TINY_RECIPE, fresh=False)[0]
+    os.utime(folder / "tiny" / "00000-video.mp4")
+    touched = prepare(many, TINY_RECIPE, fresh=False)[0]
+    print(f"rerun of 19,000: {again:.0f} s; with one file touched, which starts Ray: {touched:.0f} s")
 
 
 def length(folder: Path) -> None:
@@ -94,19 +97,11 @@ def length(folder: Path) -> None:
     print("{:.2f} and {:.2f} times".format(*peaks[1] / peaks[0]))
 
 
-def many(folder: Path) -> None:
-    table = write_table(folder / "tiny", 19_000, (5, 32, 32))
-    first, again = prepare(table, TINY_RECIPE)[0], prepare(table, TINY_RECIPE, fresh=False)[0]
-    os.utime(folder / "tiny" / "00000-video.mp4")
-    touched = prepare(table, TINY_RECIPE, fresh=False)[0]
-    print(f"19,000 clips: {first:.0f} s; rerun {again:.0f} s; rerun with one file touched {touched:.0f} s")
-
-
 if __name__ == "__main__":
-    known = {benchmark.__name__: benchmark for benchmark in (clips, length, many)}
+    known = {benchmark.__name__: benchmark for benchmark in (clips, length)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="for the clips and datasets")
-    parser.add_argument("names", nargs="*", default=list(known), help="default: all three")
+    parser.add_argument("names", nargs="*", default=list(known), help="default: both")
     arguments = parser.parse_args()
     print(f"{os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.machine()}")
     for name in arguments.names:

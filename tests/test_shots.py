@@ -20,9 +20,10 @@ def panning(*offsets):
         (panning(*[0] * 9, *[2] * 9), (9,)),
         (panning(*range(0, 90, 6)), ()),
         (panning(*np.arange(0, 30, 3).repeat(3)), ()),
+        (np.uint8([(200, 60, 62)] * 5 + [(200, 63, 60)] * 5)[:, None, None] * np.ones((48, 64, 1), np.uint8), ()),
         (panning(0), ()),
     ],
-    ids=["also at the ends", "jump cut", "fast pan", "each frame three times", "one frame"],
+    ids=["also at the ends", "jump cut", "fast pan", "each frame three times", "a hue that wraps", "one frame"],
 )
 def test_cuts(folder, frames, cuts):
     assert find_cuts(Video(write_video(folder / "in.mp4", frames))) == cuts

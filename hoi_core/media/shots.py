@@ -13,6 +13,7 @@ from hoi_core.media.video import Video
 SIDE = 256  # pixels; PySceneDetect's thresholds are set for about this size
 CONTEXT = 2  # frames on each side that a change must stand out from
 LEAST_CHANGE = 7  # a jump cut within one scene changes less than PySceneDetect's default of 15
+LEAST_IN_RGB = 4  # it measures hue, which noise throws about where there is grey or red
 SAME_FRAME, MOST_REPEATS = 0.3, 3  # mean levels of difference; frames
 
 
@@ -21,12 +22,14 @@ def find_cuts(video: Video) -> tuple[int, ...]:
     from scenedetect import AdaptiveDetector, FrameTimecode
 
     detector = AdaptiveDetector(min_scene_len=0, window_width=CONTEXT, min_content_val=LEAST_CHANGE)
-    recent: deque[int] = deque(maxlen=CONTEXT + 1)
+    recent: deque[tuple[int, Frame]] = deque(maxlen=CONTEXT + 2)
     cuts = []
     for step, (index, frame) in enumerate(_as_the_detector_needs(video.frames(SIDE))):
-        recent.append(index)
+        recent.append((index, frame))
         if detector.process_frame(FrameTimecode(step, 25.0), np.ascontiguousarray(frame[..., ::-1])):
-            cuts.append(recent[0])  # it answers once it has seen the context
+            (_, before), (cut, after), *_ = recent  # it answers once it has seen the context
+            if cv2.absdiff(before, after).mean() > LEAST_IN_RGB:
+                cuts.append(cut)
     return tuple(cuts)
 
 
