@@ -13,7 +13,7 @@ from hoi_core.media.video import Video
 SIDE = 256  # pixels; PySceneDetect's thresholds are set for about this size
 CONTEXT = 2  # frames on each side that a change must stand out from
 LEAST_CHANGE = 7  # a jump cut within one scene changes less than PySceneDetect's default of 15
-LEAST_IN_RGB = 4  # it measures hue, which noise throws about where there is grey or red
+LEAST_IN_RGB = 7  # it measures hue, which noise throws about where there is grey or red
 SAME_FRAME, MOST_REPEATS = 0.3, 3  # mean levels of difference; frames
 
 
