@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo lint test test-full constraints
+.PHONY: install browser demo lint test test-full constraints
 
 install: $(INSTALLED)
 
@@ -11,6 +11,11 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	@touch $@
+
+# For the pages' tests: the Chromium on PATH, else Debian's in a container, else Playwright's.
+browser: install
+	@command -v chromium >/dev/null || { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -qq chromium >/dev/null; } \
+		|| $(BIN)/playwright install chromium
 
 demo: install
 	$(BIN)/hoi demo
@@ -21,10 +26,10 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+test: lint browser
 	$(BIN)/pytest -m 'not full'
 
-test-full: lint
+test-full: lint browser
 	$(BIN)/pytest
 
 # Pins what is installed now. Upgrade a package in .venv, run the tests, then run this.

@@ -4,7 +4,7 @@ Coordinates are pixels of the frame as displayed, x to the right and y down; the
 Angles are radians, clockwise on the screen.
 """
 
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
@@ -12,3 +12,7 @@ Frame: TypeAlias = NDArray[Any]  # (H, W, 3) uint8 RGB, or (F, H, W, 3) for seve
 Mask: TypeAlias = NDArray[Any]  # (H, W) bool
 Boxes: TypeAlias = NDArray[Any]  # (..., 5) float: centre x, centre y, width, height, angle; NaN without the object
 Array: TypeAlias = NDArray[Any]
+
+
+class MaskSequence(Protocol):
+    def __getitem__(self, frame: int) -> Mask: ...

@@ -5,7 +5,7 @@ Each stage's folder is in the hub's layout: `transformer/`, and `vae/` and so on
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from upath import UPath
 
 from hoi_core.errors import InputError
+from hoi_core.listing import sampled_digest, sizes_under
 from hoi_core.models.architecture import build_empty, transformer_class
 from hoi_core.models.conditioning import Conditioner
 from hoi_core.models.denoisers import Denoiser, make_denoiser
@@ -65,10 +66,15 @@ class Bundle:
         encoders = {stage: folder / stage if recipe.model_of(stage).base else None for stage in STAGES}
         return Conditioner(recipe, encoders, device), denoisers
 
+    @cached_property
+    def weights_digest(self) -> str:
+        """The same for every copy. It samples large files, so that a plan need not read 60 GB."""
+        names = [name for name in sizes_under(self.folder) if name.split("/")[0] in STAGES and "/." not in name]
+        return fingerprint({name: sampled_digest(self.folder / name) for name in names})
+
     @property
     def digest(self) -> str:
-        """Names the weights by where they came from, and the recipe."""
-        return fingerprint(self.stages, self.recipe.model_dump(mode="json"))
+        return fingerprint(self.weights_digest, self.stages, self.recipe.model_dump(mode="json", exclude_defaults=True))
 
     def _on_this_machine(self) -> Path:
         if isinstance(self.folder, Path):

@@ -1,8 +1,10 @@
 """Which files a store holds, and whether they have changed, without reading them."""
 
+import hashlib
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +17,7 @@ from hoi_core.store import content_digest, fingerprint, locate, staged
 MARKS = ("ETag", "etag", "generation", "LastModified", "Last-Modified", "last_modified", "mtime", "created")
 REQUESTS_AT_ONCE = 32
 WORTH_REMEMBERING = 1 << 26  # bytes
+SAMPLES, SAMPLE_BYTES = 256, 4096
 
 
 class Stamp(NamedTuple):
@@ -30,6 +33,22 @@ def files_under(folder: UPath, depth: int | None = None) -> list[str]:
     prefix = f"{folder.path.rstrip('/')}/"
     names = folder.fs.find(folder.path, maxdepth=depth)
     return [name.removeprefix(prefix) for name in names if name.startswith(prefix) and not name.endswith("/")]
+
+
+def sizes_under(folder: UPath) -> dict[str, int]:
+    """The same paths, each with its file's bytes."""
+    if isinstance(folder, Path):
+        paths = {name: Path(folder, name) for name in files_under(folder)}
+        return {name: path.stat().st_size for name, path in paths.items() if path.exists()}
+    folder.fs.invalidate_cache()
+    prefix, found = f"{folder.path.rstrip('/')}/", folder.fs.find(folder.path, detail=True)
+    return {name.removeprefix(prefix): info["size"] for name, info in found.items() if name.startswith(prefix)}
+
+
+def remove_folder(folder: UPath) -> None:
+    with suppress(FileNotFoundError):
+        folder.fs.invalidate_cache()
+        folder.fs.rm(folder.path, recursive=True)
 
 
 def _walk(root: str, depth: int | None) -> Iterable[str]:
@@ -69,6 +88,16 @@ def remembered_digest(path: UPath, what: str, cache: UPath) -> str:
         with staged(note) as partial:
             partial.write_text(content_digest(path, what))
     return note.read_text()
+
+
+def sampled_digest(path: UPath) -> str:
+    """Of a small file's content, or of stretches from all over a large one's."""
+    if (size := path.stat().st_size) < WORTH_REMEMBERING:
+        return content_digest(path)
+    starts = [(size - SAMPLE_BYTES) * index // (SAMPLES - 1) for index in range(SAMPLES)]
+    ends = [start + SAMPLE_BYTES for start in starts]
+    stretches = path.fs.cat_ranges([path.path] * SAMPLES, starts, ends, on_error="raise")
+    return hashlib.sha256(b"".join(stretches)).hexdigest()
 
 
 def _stamp(url: str) -> Stamp:

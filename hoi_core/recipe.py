@@ -189,6 +189,19 @@ class Upkeep(Section):
     max_skipped_steps: PositiveInt = 5
 
 
+class Rendering(Section):
+    """How results are made. Only `crf` changes them."""
+
+    crf: Annotated[int, Field(ge=1, le=51)] = 18
+    chunk: PositiveInt = 120
+    gpu: bool | None = None
+    workers: PositiveInt | None = None
+    idle_workers: Annotated[int, Field(ge=0)] = 1
+    encoders: PositiveInt | None = None
+    batch: PositiveInt = 2
+    mfu: Annotated[float, Field(gt=0, le=1)] = 0.4
+
+
 class Recipe(Section):
     seed: int = 0
     tracking: Tracking = Tracking()
@@ -204,6 +217,7 @@ class Recipe(Section):
     preparation: Preparation = Preparation()
     cluster: Cluster = Cluster()
     upkeep: Upkeep = Upkeep()
+    rendering: Rendering = Rendering()
 
     def model_of(self, stage: Stage) -> Model:
         return self.keyframe if stage == "keyframe" else self.video

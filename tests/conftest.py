@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
@@ -45,3 +46,25 @@ def hub(tmp_path_factory):
     from tiny_hub import write_hub
 
     return write_hub(tmp_path_factory.mktemp("hub"))
+
+
+@pytest.fixture(scope="session")
+def bundle(tmp_path_factory):
+    from hoi_core.store import locate
+    from shop import write_random_bundle
+
+    return write_random_bundle(locate(tmp_path_factory.mktemp("bundle")), seed=0)
+
+
+@pytest.fixture
+def page():
+    """A Chromium tab. A script's error fails the test."""
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-quic"])
+        tab, errors = browser.new_page(viewport={"width": 1400, "height": 1000}), []
+        tab.on("pageerror", errors.append)
+        yield tab
+        browser.close()
+    assert errors == []

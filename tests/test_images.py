@@ -14,8 +14,9 @@ from footage import noisy, numbered, write_video
 from hoi_core.errors import InputError
 from hoi_core.media.masks import Masks, read_masks
 from hoi_core.media.photo import open_image, read_photo
+from hoi_core.media.tables import ProductRow
 from hoi_core.media.video import Video
-from hoi_core.tracking.cutout import cut_out
+from hoi_core.tracking.cutout import given_outline
 from hoi_core.tracking.faces import Sighting
 from hoi_core.tracking.track import Notes, Track
 
@@ -157,7 +158,7 @@ def test_sixteen_bits_are_scaled_not_clipped(folder):
 def test_a_photos_own_alpha_is_its_outline():
     photo = Image.new("RGBA", (100, 100), (0, 0, 0, 10))  # a background remover's dust
     photo.paste("red", (10, 20, 40, 80))
-    assert cut_out(photo, sam=None).image.size == (30, 60)
+    assert given_outline(photo, ProductRow(id="", image="")).image.size == (30, 60)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 from footage import write_video
+from hoi_core.media.mp4 import write_mp4
 from hoi_core.media.video import Video
-from hoi_core.render import reenact
 from hoi_core.tracking.faces import Sighting, steady_faces
 from hoi_jobs.cli import main
 from scenes import FACE, presenter, write_masks
@@ -25,7 +25,12 @@ def changed_by(folder, monkeypatch):
     photo.save("product.png")
     written = []
     monkeypatch.setattr("hoi_core.render.draft._swap", lambda source, *_: source ^ 128)
-    monkeypatch.setattr(reenact, "write_mp4", lambda out, frames, *_, **__: written.append(np.stack(list(frames))))
+
+    def watched(out, frames, *rest, **options):
+        written.append(np.stack(list(frames)))
+        write_mp4(out, written[-1], *rest, **options)
+
+    monkeypatch.setattr("hoi_core.render.chunks.write_mp4", watched)
 
     def run(*flags):
         files = ["in.mp4", "product.png", "--mask", "mask.mp4", "--fingers", "none.mp4", "--out", "out.mp4"]

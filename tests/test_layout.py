@@ -66,7 +66,7 @@ def test_a_full_turn_never_flips_the_product(width, height, frames, direction, s
 @given(boxes, products, recipes, st.integers(0, 99))
 def test_pixels_outside_the_hole_equal_the_source(box, product, recipe, seed):
     holes, rng = layout_of([box_mask(box, SHAPE)], product, recipe).holes, np.random.default_rng(seed)
-    (view,) = plan_views(holes.bounds(), [range(1)], SHAPE, recipe.views)
+    (view,) = plan_views(holes.bounds, [range(1)], SHAPE, recipe.views)
     source = rng.integers(0, 100, (*SHAPE, 3), np.uint8)
     result = paste_back(source, np.full((*view.size[::-1], 3), 255, np.uint8), view, holes, 0)
     weights = holes.weights(0, WHOLE)
@@ -79,7 +79,7 @@ def test_views_hold_their_holes_at_one_scale_and_never_enlarge(old, product, cro
     holes = layout_of([box_mask(box, SHAPE) for box in old], product, OURS).holes
     settings = Views(window=5, buckets=[(32, 32), (48, 96), (96, 64)], crop=crop)
     windows = chain_windows(range(len(old)), 5)
-    views = plan_views(holes.bounds(), windows, SHAPE, settings)
+    views = plan_views(holes.bounds, windows, SHAPE, settings)
     for window, view in zip(windows, views, strict=True):
         assert view.size in settings.buckets
         assert view.pixel == pytest.approx(views[0].pixel, abs=1 / 32)

@@ -82,14 +82,14 @@ def case(request, hub):
 
 def test_final_latents_match_the_pipeline(case):
     denoiser, given, expected = case
-    difference = float((sample(denoiser, given, seed=7) - expected).abs().max())
+    difference = float((sample(denoiser, given, [7]) - expected).abs().max())
     print(f"largest difference: {difference:.1e}")
     assert difference < TOLERANCE
 
 
 def test_the_other_mask_polarity_would_not(case):
     denoiser, given, expected = case
-    assert (sample(denoiser, given | {"hole": 1 - given["hole"]}, seed=7) - expected).abs().max() > 100 * TOLERANCE
+    assert (sample(denoiser, given | {"hole": 1 - given["hole"]}, [7]) - expected).abs().max() > 100 * TOLERANCE
 
 
 @pytest.mark.parametrize("scale", [1000, 0.001])
@@ -97,4 +97,4 @@ def test_another_timestep_scale_would_not(case, scale, monkeypatch):
     denoiser, given, expected = case
     predict = denoiser.predict
     monkeypatch.setattr(denoiser, "predict", lambda noisy, sigma, rest: predict(noisy, sigma * scale, rest))
-    assert (sample(denoiser, given, seed=7) - expected).abs().max() > 10 * TOLERANCE
+    assert (sample(denoiser, given, [7]) - expected).abs().max() > 10 * TOLERANCE

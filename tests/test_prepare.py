@@ -142,7 +142,7 @@ class TestOnOneRay:
                 super().work(item)
 
         monkeypatch.setattr("hoi_pipelines.prepare.Cut", Crashes)
-        monkeypatch.setattr("hoi_pipelines.streaming.PARCELS_AN_ACTOR", 1)  # all three in one parcel
+        monkeypatch.setattr("hoi_pipelines.parcels.PARCELS_AN_ACTOR", 1)  # all three in one parcel
         table = write_table(folder / "clips.csv", [write_row(folder, name, *square_shot(ord(name))) for name in "abc"])
         assert "left out b: its worker died 3 times" in prepare(table, status=3)
         assert [clip.id for clip in Dataset(folder / "dataset").manifest.clips] == ["a", "c"]

@@ -11,7 +11,6 @@ from hoi_core.layout.plan import plan_swap
 from hoi_core.layout.product import Product
 from hoi_core.layout.view import chain_windows, plan_views
 from hoi_core.media.fill import grow
-from hoi_core.media.masks import Masks
 from hoi_core.metrics.psnr import psnr
 from hoi_core.models.architecture import blank_prompts, config_of, transformer_class
 from hoi_core.models.conditioning import Conditioner
@@ -23,7 +22,6 @@ from hoi_core.render.swap import swap_frames
 from hoi_core.studio.scene import FPS
 from hoi_core.studio.swaps import StudioSwap
 from hoi_core.tracking.boxes import fit_boxes
-from hoi_core.tracking.track import Notes, Track
 from support import QUICK, recipe_of
 
 RECIPE = recipe_of("small", *QUICK)
@@ -41,15 +39,16 @@ def dits():
 
 
 def draft_for(shots):
-    masks = Masks.of(shot.product for shot in shots)
-    track = Track("", masks, Notes(fps=FPS))
-    return DraftRenderer(track, Masks.of(shot.fingers for shot in shots), RECIPE.hole)
+    masks = [shot.product for shot in shots]
+    return DraftRenderer(masks, [shot.fingers for shot in shots], fit_boxes(masks, FPS), RECIPE.hole)
 
 
 def calls_of(dits, monkeypatch):
     """Fills up with the stage and first frame of every generation."""
-    calls, generate = [], dits.generate
-    monkeypatch.setattr(dits, "generate", lambda *args: calls.append(args[::2]) or generate(*args))
+    calls, pose = [], dits.pose
+    monkeypatch.setattr(
+        dits, "pose", lambda step, *rest: calls.append((step.stage, step.frames[0])) or pose(step, *rest)
+    )
     return calls
 
 
@@ -87,7 +86,7 @@ def test_each_window_opens_with_the_last_finished_frame(dits, monkeypatch):
     layout = swap.layout(RECIPE)
     result = swap.render(layout, dits)
     windows = chain_windows(range(9), 5)
-    views = plan_views(layout.holes.bounds(), windows, (120, 160), RECIPE.views)
+    views = plan_views(layout.holes.bounds, windows, (120, 160), RECIPE.views)
     for window, view, opener in zip(windows, views, openers, strict=True):
         assert np.array_equal(opener, view.crop(result[window.start]))
 
@@ -105,7 +104,7 @@ def test_a_draft_leaves_nothing_of_the_old_object_and_keeps_the_fingers(number):
     shots = list(swap.scene.film(Product(Image.new("RGBA", (90, 60), magenta))))
     renderer = draft_for(shots)
     green = Product(Image.new("RGBA", (40, 90), (0, 255, 0)))
-    layout = plan_swap(renderer.track.boxes, green, (288, 384), RECIPE)
+    layout = plan_swap(renderer.boxes, green, (288, 384), RECIPE)
     for shot, frame in zip(shots, swap_frames((shot.frame for shot in shots), layout, renderer), strict=True):
         assert np.abs(frame.astype(int) - magenta).sum(axis=-1).min() > 120
         assert psnr(frame, shot.frame, grow(shot.fingers, -4)) > 40

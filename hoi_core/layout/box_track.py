@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -16,7 +17,7 @@ class BoxTrack:
     clearness: Array  # (N,) higher where less of the object is hidden; 0 without it
     cuts: Sequence[int]
 
-    @property
+    @cached_property
     def present(self) -> Array:
         return ~np.isnan(self.steady[:, 0])
 

@@ -1,6 +1,7 @@
 """The hole: the soft region to regenerate, made of ellipses (section 3.5 of the paper)."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -24,6 +25,7 @@ class Holes:
     objects: Boxes  # (N, 2, 5) the old object and the product, with their margins: never kept
     keep: Keep | None
 
+    @cached_property
     def bounds(self) -> Array:
         """(N, 4) x0, y0, x1, y1 around every pixel of non-zero weight."""
         a, b = np.moveaxis(self.ellipses[..., 2:4] / 2 + self.feather[:, None, None], -1, 0)

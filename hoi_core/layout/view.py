@@ -63,25 +63,38 @@ def chain_windows(frames: range, length: int) -> list[range]:
 
 
 def plan_views(bounds: Array, windows: list[range], shape: tuple[int, ...], settings: Views) -> list[View]:
-    """One view a window, all at one scale. `bounds` is (N, 4): x0, y0, x1, y1 of each frame's hole."""
-    frame_size = np.array([shape[1], shape[0]])
-    low, high = np.zeros((len(windows), 2)), np.tile(frame_size, (len(windows), 1))
-    if settings.crop:
-        low = np.array([bounds[window.start : window.stop, :2].min(axis=0) for window in windows])
-        high = np.array([bounds[window.start : window.stop, 2:].max(axis=0) for window in windows])
-        margin = settings.margin * np.sqrt((high - low).prod(axis=1, keepdims=True))
-        low, high = np.floor(low - margin).clip(0, frame_size), np.ceil(high + margin).clip(0, frame_size)
+    """One view for each of the adjoining `windows`, all at one scale. `bounds` is `Holes.bounds`."""
+    low, high = _wanted(bounds, windows, shape, settings)
+    buckets, scale = _snapped(high - low, settings)
+    extents = np.ceil(buckets / scale - 1e-6).astype(int)
+    room = np.array([shape[1], shape[0]]) - extents  # negative where the view is larger than the frame
+    corners = np.clip((low + high - extents) // 2, np.minimum(room, 0), np.maximum(room, 0)).astype(int)
+    return [View(x, y, w, h, (u, v)) for x, y, w, h, u, v in np.hstack([corners, extents, buckets]).tolist()]
 
+
+def plan_buckets(bounds: Array, windows: list[range], shape: tuple[int, ...], settings: Views) -> Array:
+    """(windows, 2) the sizes of `plan_views`' views, quickly enough for a whole catalog."""
+    low, high = _wanted(bounds, windows, shape, settings)
+    return _snapped(high - low, settings)[0]
+
+
+def _wanted(bounds: Array, windows: list[range], shape: tuple[int, ...], settings: Views) -> tuple[Array, Array]:
+    """Two (windows, 2): the corners of what each view must show."""
+    frame_size = np.array([shape[1], shape[0]])
+    if not settings.crop:
+        return np.zeros((len(windows), 2)), np.tile(frame_size, (len(windows), 1))
+    firsts, lasts = np.array([window.start for window in windows]), [window.stop - 1 for window in windows]
+    own = bounds[firsts[0] : lasts[-1] + 1]
+    low = np.minimum(np.minimum.reduceat(own[:, :2], firsts - firsts[0]), bounds[lasts, :2])
+    high = np.maximum(np.maximum.reduceat(own[:, 2:], firsts - firsts[0]), bounds[lasts, 2:])
+    margin = settings.margin * np.sqrt((high - low).prod(axis=1, keepdims=True))
+    return np.floor(low - margin).clip(0, frame_size), np.ceil(high + margin).clip(0, frame_size)
+
+
+def _snapped(sizes: Array, settings: Views) -> tuple[Array, float]:
+    """For each of `sizes` (windows, 2) the smallest bucket that holds it, and the one scale at which all fit."""
     buckets = np.array(settings.buckets)  # (B, 2)
-    fits = (buckets / np.maximum(high - low, 1)[:, None]).min(axis=2)  # (windows, B) the largest scale that fits
+    fits = (buckets / np.maximum(sizes, 1)[:, None]).min(axis=2)  # (windows, B) the largest scale that fits
     scale = min(fits.max(axis=1).min(), 1.0)
-    views = []
-    for window_fits, start, stop in zip(fits, low, high, strict=True):
-        fitting = np.flatnonzero(window_fits >= scale)
-        bucket = buckets[min(fitting, key=lambda index: (buckets[index].prod(), -window_fits[index]))]
-        extent = np.ceil(bucket / scale - 1e-6).astype(int)
-        room = frame_size - extent  # negative where the view is larger than the frame
-        corner = np.clip((start + stop - extent) // 2, np.minimum(room, 0), np.maximum(room, 0)).astype(int)
-        (x, y), (width, height) = corner.tolist(), extent.tolist()
-        views.append(View(x, y, width, height, (int(bucket[0]), int(bucket[1]))))
-    return views
+    areas = np.where(fits >= scale, buckets.prod(axis=1), np.inf)
+    return buckets[np.lexsort((-fits, areas))[:, 0]], scale

@@ -23,6 +23,7 @@ OPTIONS = {
 PLAYLIST_STARTS = (b"#EXTM3U", b"ffconcat")
 IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG", b"II*\0", b"MM\0*", b"BM")
 IMAGE_BRANDS = (b"WEBP", b"heic", b"heix", b"mif1", b"avif")  # at byte 8
+LIVE_BYTES_A_SECOND = 250_000  # a guess, for recordings that state no length
 
 
 class _StoreFile:
@@ -102,3 +103,11 @@ def video_stream(container: InputContainer, name: str) -> Any:
                 raise InputError(f"{name} is in a codec that FFmpeg cannot decode: convert it to H.264")
             return stream
     raise InputError(f"{name} has no video stream{', only sound' if container.streams.audio else ''}")
+
+
+def stated_length(path: UPath, start: float, end: float | None) -> tuple[float, float]:
+    """The seconds of a range and the frames a second, as the header has them: quick, and roughly right."""
+    with open_container(path, "video") as container:
+        stream = video_stream(container, f"video {path}")
+        seconds = container.duration / av.time_base if container.duration else path.stat().st_size / LIVE_BYTES_A_SECOND
+        return max(min(seconds, end or seconds) - start, 0), float(stream.average_rate or stream.guessed_rate or 30)

@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+import threading
 import weakref
 from array import array
 from collections.abc import Iterable, Iterator
@@ -25,6 +26,7 @@ class Masks:
 
     def __init__(self, pngs: Iterable[bytes]) -> None:
         self._file = tempfile.SpooledTemporaryFile(IN_MEMORY)  # noqa: SIM115
+        self._reading = threading.Lock()
         weakref.finalize(self, self._file.close)
         self._starts = array("q", accumulate(map(self._file.write, pngs), initial=0))
 
@@ -43,8 +45,9 @@ class Masks:
         return (self[index] for index in range(len(self)))
 
     def png(self, index: int) -> bytes:
-        self._file.seek(self._starts[index])
-        return self._file.read(self._starts[index + 1] - self._starts[index])
+        with self._reading:
+            self._file.seek(self._starts[index])
+            return self._file.read(self._starts[index + 1] - self._starts[index])
 
 
 def read_masks(path: UPath, video: Video) -> Masks:
@@ -53,7 +56,7 @@ def read_masks(path: UPath, video: Video) -> Masks:
     if path.is_dir():
         files = [f for f in path.iterdir() if f.suffix.lower() in IMAGE_SUFFIXES and not f.name.startswith(".")]
         files.sort(key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))  # 2 before 10
-        count, pictures = len(files), map(_levels, files)
+        count, pictures = len(files), map(mask_levels, files)
     else:
         mask_video = Video(path, what="mask")
         count, pictures = len(mask_video), (frame.max(axis=2) for frame in mask_video.frames())
@@ -73,7 +76,7 @@ def read_masks(path: UPath, video: Video) -> Masks:
     return Masks.of(map(binary, islice(pictures, first, first + len(video))))
 
 
-def _levels(file: UPath) -> Array:
+def mask_levels(file: UPath) -> Array:
     """(H, W) uint8, bright on the object, however the tool that saved the image marks it."""
     image = open_image(file, "mask")
     if image.mode.startswith("I"):

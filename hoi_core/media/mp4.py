@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from fractions import Fraction
-from itertools import chain, pairwise
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import av
@@ -12,13 +13,14 @@ from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 from upath import UPath
 
 from hoi_core.arrays import Frame
+from hoi_core.errors import RunFailed
 from hoi_core.media.containers import open_container
 from hoi_core.media.picture import EXACT
 from hoi_core.media.sound import Sound, add_sound
 from hoi_core.media.video import ColourTags, Timeline
 from hoi_core.store import staged
 
-__all__ = ["Sound", "write_mp4"]
+__all__ = ["Sound", "join_mp4", "write_mp4"]
 
 # H.273 matrix -> swscale's table. FFmpeg decodes an untagged file as BT.601, so we encode it that way too.
 MATRICES = {1: Colorspace.ITU709, 4: Colorspace.FCC, 7: Colorspace.SMPTE240M, 9: Colorspace.BT2020}
@@ -32,46 +34,76 @@ def write_mp4(
     sound: Sound | None = None,
     crf: int = 16,
     key_interval: int = 60,
-    comment: str = "",
     threads: int = 0,
+    span: range | None = None,
 ) -> None:
-    """Streams one frame for each stamp of `timeline` into a file that appears only when it is whole.
+    """Streams one frame for each stamp of `timeline`, or of its `span`, into a file that appears only when it is whole.
 
     With `threads` at 1, the bytes do not depend on the number of cores; at 0, FFmpeg uses them all.
     """
-    frames = iter(frames)
-    first = next(frames)
-    with ExitStack() as stack:
-        partial = stack.enter_context(staged(destination))
-        # The default clock for edit lists is 1 ms, which would move a first frame that starts late.
-        options = {"movflags": "+faststart", "movie_timescale": str(timeline.time_base.denominator)}
-        output = stack.enter_context(av.open(str(partial), "w", format="mp4", options=options))
+    frames, span = iter(frames), span or range(len(timeline.stamps))
+    first, scaler = next(frames), VideoReformatter()
+    options = {"crf": str(crf), "g": str(key_interval), "x264-params": "stitchable=1"}  # one header for all chunks
+    with staged(destination) as partial, _open_output(partial, timeline) as output:
+        stream = _add_video_stream(output, first, timeline, colour, options)
+        stream.codec_context.thread_count = threads
+
+        def packets() -> Iterator[Any]:
+            for index, rgb in zip(span, chain([first], frames), strict=True):
+                frame = _to_yuv(scaler, rgb, stream.pix_fmt, colour)
+                frame.pts, frame.time_base = timeline.stamps[index], timeline.time_base
+                yield from stream.encode(frame)
+            yield from stream.encode(None)
+
+        _mux(output, packets(), timeline, span, sound)
+
+
+def join_mp4(path: Path, parts: list[UPath], timeline: Timeline, sound: Sound | None, comment: str) -> None:
+    """Copies the pictures of `parts`, which `write_mp4` wrote for the spans of `timeline`, in order."""
+    with _open_output(path, timeline) as output:
         if comment:
             output.metadata["comment"] = comment
-        stream = _add_video_stream(output, first, timeline, colour, {"crf": str(crf), "g": str(key_interval)})
-        stream.codec_context.thread_count = threads
+        with open_container(parts[0], "chunk") as first:
+            stream = output.add_stream_from_template(first.streams.video[0], opaque=True)
+            header = first.streams.video[0].codec_context.extradata
+        stream.time_base = timeline.time_base
+
+        def packets() -> Iterator[Any]:
+            for part in parts:
+                with open_container(part, "chunk") as container:
+                    if container.streams.video[0].codec_context.extradata != header:
+                        raise RunFailed(f"{part} was encoded by another FFmpeg than {parts[0]}: delete one of them")
+                    for packet in container.demux():
+                        if packet.size:
+                            packet.stream = stream
+                            yield packet
+
+        _mux(output, packets(), timeline, range(len(timeline.stamps)), sound)
+
+
+def _open_output(path: Path, timeline: Timeline) -> OutputContainer:
+    # The default clock for edit lists is 1 ms, which would move a first frame that starts late.
+    options = {"movflags": "+faststart", "movie_timescale": str(timeline.time_base.denominator)}
+    return av.open(str(path), "w", format="mp4", options=options)
+
+
+def _mux(output: OutputContainer, packets: Iterator[Any], timeline: Timeline, span: range, sound: Sound | None) -> None:
+    """Without B-frames, packets come in the order of their frames."""
+    with ExitStack() as stack:
         audio: Iterator[Any] = iter(())
         if sound:
             audio = add_sound(output, stack.enter_context(open_container(sound.path, "audio file")), sound)
-        edges = chain(timeline.stamps, [timeline.stamps[-1] + timeline.last_duration])
-        durations = (end - stamp for stamp, end in pairwise(edges))  # without B-frames, packets keep this order
-
-        def encode(frame: av.VideoFrame | None) -> None:
-            for packet in stream.encode(frame):
-                packet.duration = round(next(durations) * timeline.time_base / packet.time_base)
-                output.mux(packet)
-
-        sound_time, scaler = Fraction(-1), VideoReformatter()
-        for stamp, rgb in zip(timeline.stamps, chain([first], frames), strict=True):
-            frame = _to_yuv(scaler, rgb, stream.pix_fmt, colour)
-            frame.pts, frame.time_base = stamp, timeline.time_base
-            encode(frame)
-            while sound_time < stamp * timeline.time_base and (packet := next(audio, None)) is not None:
-                sound_time = packet.pts * packet.time_base
-                output.mux(packet)
-        encode(None)
-        for packet in audio:
+        sound_time = Fraction(-1)
+        for index, packet in zip(span, packets, strict=True):
+            stamp = timeline.stamps[index]
+            packet.time_base, packet.duration = timeline.time_base, timeline.duration_of(index)
+            packet.pts = packet.dts = stamp
             output.mux(packet)
+            while sound_time < stamp * timeline.time_base and (heard := next(audio, None)) is not None:
+                sound_time = heard.pts * heard.time_base
+                output.mux(heard)
+        for heard in audio:
+            output.mux(heard)
 
 
 def _add_video_stream(

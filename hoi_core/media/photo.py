@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from contextlib import suppress
 
 import numpy as np
 import pillow_heif
@@ -11,7 +12,7 @@ from upath import UPath
 from hoi_core.errors import InputError
 from hoi_core.media.colour import BT2020, DISPLAY_P3, HDR_NAMES, PRIMARIES, colour_grid, hdr_to_sdr, wide_gamut_to_srgb
 from hoi_core.media.limits import MAX_IMAGE_PIXELS
-from hoi_core.store import read_file
+from hoi_core.store import open_file, read_file
 
 # No EPS or PDF: Pillow would hand them to Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "HEIF", "AVIF", "TIFF", "BMP", "GIF")
@@ -55,6 +56,13 @@ def read_photo(path: UPath) -> Image.Image:
             raise InputError(f"product photo {path} has a colour profile that cannot be applied: {error}") from error
     photo = image.convert("RGBA")
     return _by_tags(photo, tags["transfer_characteristics"], tags["color_primaries"]) if tags else photo
+
+
+def may_be_transparent(path: UPath) -> bool:
+    """From the header alone."""
+    with open_file(path, "product photo") as file, suppress(OSError, Image.DecompressionBombError):
+        return Image.open(file, formats=FORMATS).has_transparency_data
+    return False
 
 
 def _by_profile(image: Image.Image, profile: ImageCms.ImageCmsProfile) -> Image.Image:

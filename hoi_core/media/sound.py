@@ -12,6 +12,7 @@ from upath import UPath
 
 from hoi_core.errors import InputError
 from hoi_core.media.containers import demux, open_container
+from hoi_core.media.video import Video
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,10 @@ class Sound:
     path: UPath
     begin: Fraction
     length: Fraction | None = None
+
+    @classmethod
+    def of(cls, video: Video) -> "Sound":
+        return cls(video.path, video.origin, None if video.end is None else video.timeline.end)
 
     @classmethod
     def from_file(cls, path: UPath, length: Fraction) -> "Sound":

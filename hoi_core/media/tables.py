@@ -1,9 +1,9 @@
-"""Tables of videos: the columns and what their cells may hold."""
+"""Tables of videos, products and pairs: the columns and what their cells may hold."""
 
 import re
 from collections import Counter
 from functools import partial
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from upath import UPath
@@ -49,21 +49,45 @@ def _split(cell: Any) -> Any:
     return {"val": "validation"}.get(cell.lower(), cell.lower()) if isinstance(cell, str) else cell
 
 
-class VideoRow(BaseModel):
+def _decimal(cell: Any) -> Any:
+    return cell.replace(",", ".") if isinstance(cell, str) else cell
+
+
+BoxCell = Annotated[tuple[float, float, float, float] | None, BeforeValidator(partial(_numbers, 4))]
+Scale = Annotated[float, Field(ge=0.05, le=20), BeforeValidator(_decimal)]
+Degrees = Annotated[float, BeforeValidator(_decimal)]
+Seed = Annotated[int, Field(ge=0, lt=2**53)]  # JSON and spreadsheets round larger ones
+
+
+class Row(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False, frozen=True)
+    paths: ClassVar[tuple[str, ...]] = ()  # columns that name files
+    identity: ClassVar[tuple[str, ...]] = ("id",)  # columns that no two rows share
+    synonyms: ClassVar[dict[str, str]] = {}
+
+    extra: dict[str, str] = Field(default_factory=dict)  # the table's other columns, under their names as typed
+
+    @property
+    def files(self) -> list[str]:
+        return [url for column in self.paths if (url := getattr(self, column))]
+
+
+class VideoRow(Row):
+    paths = ("video", "mask", "fingers", "keep_mask")
 
     id: str
     video: str
-    box: Annotated[tuple[float, float, float, float] | None, BeforeValidator(partial(_numbers, 4))] = None
+    box: BoxCell = None
     point: Annotated[tuple[float, float] | None, BeforeValidator(partial(_numbers, 2))] = None
     mask: str | None = None
     text: str | None = None  # words that name the held object
     at: Annotated[float | None, BeforeValidator(_seconds)] = None
     start: Annotated[float, Field(ge=0), BeforeValidator(_seconds)] = 0.0  # cache keys tell 0 from 0.0
     end: Annotated[float | None, BeforeValidator(_seconds)] = None
+    fingers: str | None = None  # masks of what a draft keeps in front
+    keep_mask: str | None = None  # masks of what the hole leaves alone, besides faces
     group: str | None = None
     split: Annotated[Literal["train", "validation", "test"] | None, BeforeValidator(_split)] = None
-    extra: dict[str, str] = Field(default_factory=dict)  # the table's other columns, under their names as typed
 
     @model_validator(mode="after")
     def _ends_after_its_start(self) -> Self:
@@ -72,10 +96,38 @@ class VideoRow(BaseModel):
         return self
 
 
-COLUMNS = VideoRow.model_fields.keys() - {"extra"}
+class ProductRow(Row):
+    paths = ("image", "mask")
+
+    id: str
+    image: str
+    box: BoxCell = None
+    mask: str | None = None
+    scale: Scale = 1.0
+    rotate: Degrees = 0.0
+
+
+class PairRow(Row):
+    """Ids of a video and a product. `scale` and `rotate` replace the product's own."""
+
+    identity = ("video", "product")
+    synonyms: ClassVar[dict[str, str]] = {"video_id": "video", "product_id": "product"}
+
+    video: str
+    product: str
+    scale: Scale | None = None
+    rotate: Degrees | None = None
+    seed: Seed | None = None
+
+
+AnyRow = TypeVar("AnyRow", bound=Row)
 
 
 def read_video_table(path: UPath) -> list[VideoRow]:
+    return read_table(path, VideoRow)
+
+
+def read_table(path: UPath, kind: type[AnyRow]) -> list[AnyRow]:
     """Paths in the rows come back absolute; relative ones count from the table."""
     if path.suffix.lower() not in READERS:
         raise InputError(f"{path} is not a table ({', '.join(TABLE_SUFFIXES)})")
@@ -87,27 +139,28 @@ def read_video_table(path: UPath) -> list[VideoRow]:
     rows = []
     for number, cells in numbered:
         try:
-            if row := _row(cells, path.parent):
+            if row := _row(kind, cells, path.parent):
                 rows.append(row)
         except ValueError as error:
             cause = explain(error) if isinstance(error, ValidationError) else error
             raise InputError(f"table {path}, row {number}: {cause}") from error
     if not rows:
         raise InputError(f"table {path} has no rows")
-    repeated, count = Counter(row.id for row in rows).most_common(1)[0]
+    names = (" with ".join(f"the {column} {getattr(row, column)!r}" for column in kind.identity) for row in rows)
+    repeated, count = Counter(names).most_common(1)[0]
     if count > 1:
-        raise InputError(f"table {path} has the id {repeated!r} {count} times")
+        raise InputError(f"table {path} has {repeated} {count} times")
     return rows
 
 
-def _row(cells: list[tuple[str, Any]], folder: UPath) -> VideoRow | None:
+def _row(kind: type[AnyRow], cells: list[tuple[str, Any]], folder: UPath) -> AnyRow | None:
     """None for a blank row."""
     fields: dict[str, str] = {}
     extra: dict[str, str] = {}
     seen: Counter[str] = Counter()
     for name, cell in cells:
-        column = name.lower()
-        if column not in COLUMNS:
+        column = kind.synonyms.get(name.lower(), name.lower())
+        if column not in kind.model_fields or column == "extra":
             seen[name] += 1
             extra[name if seen[name] == 1 else f"{name} ({seen[name]})"] = as_text(cell)
         elif column in fields:
@@ -119,8 +172,8 @@ def _row(cells: list[tuple[str, Any]], folder: UPath) -> VideoRow | None:
     fields = {column: text for column, text in fields.items() if text}
     if not fields and not any(extra.values()):
         return None
-    paths = {column: _absolute(fields[column], folder) for column in ("video", "mask") if column in fields}
-    return VideoRow.model_validate({**fields, **paths, "extra": extra})
+    paths = {column: _absolute(fields[column], folder) for column in kind.paths if column in fields}
+    return kind.model_validate({**fields, **paths, "extra": extra})
 
 
 def _absolute(name: str, folder: UPath) -> str:

@@ -3,11 +3,12 @@
 import math
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import islice
-from typing import Any
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -22,7 +23,7 @@ from hoi_core.media.limits import MAX_FRAMES, MAX_HOURS
 from hoi_core.media.losses import Losses
 from hoi_core.media.picture import Picture, check_frame_size
 
-__all__ = ["ColourTags", "Timeline", "Video"]
+__all__ = ["ColourTags", "FrameIndex", "Timeline", "Video"]
 
 SEEK_LEAD = 15  # seconds; MPEG-TS seeks land between key frames
 REORDER_SPAN = 1  # seconds by which stamps can be out of order
@@ -48,14 +49,32 @@ class Timeline:
     def fps(self) -> float:
         return len(self.stamps) / float(self.end - self.stamps[0] * self.time_base)
 
+    def duration_of(self, index: int) -> int:
+        return self.stamps[index + 1] - self.stamps[index] if index + 1 < len(self.stamps) else self.last_duration
+
+
+class FrameIndex(NamedTuple):
+    """What decoding a range once shows. It begins with the frames that a seek to its start decodes too."""
+
+    stamps: Array  # (N,) int64, strictly rising
+    last_duration: int
+    key_frames: Array  # (K, 2) int64: a position in `stamps`, and that frame's stamp as the file has it
+
 
 class Video:
     """The frames of a file from `start` up to `end` seconds: upright, with square pixels, in SDR RGB.
 
-    Opening decodes the range once, since headers misstate the number of frames.
+    Headers misstate the number of frames, so opening decodes the range once, unless it is given the `index` of that.
     """
 
-    def __init__(self, path: UPath, start: float = 0, end: float | None = None, what: str = "video") -> None:
+    def __init__(
+        self,
+        path: UPath,
+        start: float = 0,
+        end: float | None = None,
+        what: str = "video",
+        index: FrameIndex | None = None,
+    ) -> None:
         self.path, self.start, self.end, self._what = path, start, end, what
         self._name = f"{what} {path}"
         with open_container(path, what) as container:
@@ -63,7 +82,12 @@ class Video:
             self._check_header(container, stream)
             time_base = Fraction(stream.time_base)
             file_start = round(Fraction(container.start_time or 0, av.time_base) / time_base)
-            stamps, duration = self._scan(container, stream, file_start)
+            if index:
+                if (first := next(self._decoded(self._packets(container, stream)), None)) is None:
+                    raise InputError(f"{self._name} changed while it was read: it has no frames")
+                self._picture = Picture(first, stream, self._name)
+            self.index = index or self._scan(container, stream, file_start)
+            stamps, duration, _ = self.index
             self._skip = bisect_left(stamps, file_start + round(start / time_base)) if start else 0
             stop = len(stamps) if end is None else bisect_left(stamps, file_start + round(end / time_base))
             if stop <= self._skip:
@@ -77,18 +101,21 @@ class Video:
     def __len__(self) -> int:
         return len(self.timeline.stamps)
 
-    def frames(self, longest_side: int | None = None) -> Iterator[Frame]:
-        """(H, W, 3) uint8, in display order; scaled down, if they are larger, to `longest_side`."""
-        count = 0
-        with open_container(self.path, self._what) as container:
-            stream = video_stream(container, self._name)
-            packets = self._packets(container, stream)
-            decoded = (frame for packet in packets for frame in self._decode(packet) or ())
-            for rgb in self._picture.show(islice(decoded, self._skip, self._skip + len(self)), stream, longest_side):
-                count += 1
-                yield rgb
-            if count < len(self):
-                raise InputError(f"{self._name} changed while it was read: {count} frames are left of {len(self)}")
+    def frames(self, longest_side: int | None = None, span: range | None = None) -> Iterator[Frame]:
+        """(H, W, 3) uint8, in display order: all, or those of `span`; scaled down, if larger, to `longest_side`."""
+        span = range(len(self)) if span is None else span
+        for lead in (0, SEEK_LEAD, None):
+            with open_container(self.path, self._what) as container:
+                stream = video_stream(container, self._name)
+                if (decoded := self._from(self._skip + span.start, lead, container, stream)) is None:
+                    continue
+                count = span.start
+                for rgb in self._picture.show(islice(decoded, len(span)), stream, longest_side):
+                    count += 1
+                    yield rgb
+                if count < span.stop:
+                    raise InputError(f"{self._name} changed while it was read: {count} frames are left of {len(self)}")
+                return
 
     def time_of(self, index: int) -> float:
         """When a frame appears, in seconds after the file begins."""
@@ -129,6 +156,26 @@ class Video:
         except av.FFmpegError as error:
             raise InputError(f"{self._name} is damaged: {error.strerror}") from error
 
+    def _from(
+        self, position: int, lead: int | None, container: InputContainer, stream: Any
+    ) -> Iterator[av.VideoFrame] | None:
+        """The frames from `position` on, by a seek to `lead` seconds before their key frame; None if that misses."""
+        earlier = self.index.key_frames[self.index.key_frames[:, 0] <= position]
+        if lead is None or not len(earlier) or earlier[-1, 0] == 0:
+            return islice(self._decoded(self._packets(container, stream)), position, None)
+        key_position, stamp = earlier[-1].tolist()
+        with suppress(av.FFmpegError):
+            container.seek(stamp - round(lead / stream.time_base), stream=stream)
+            for frame in (decoded := self._decoded(demux(container, stream))):
+                if frame.key_frame and frame.pts == stamp:
+                    return islice(chain([frame], decoded), position - key_position, None)
+                if frame.pts is None or frame.pts > stamp + REORDER_SPAN / stream.time_base:
+                    break
+        return None
+
+    def _decoded(self, packets: Iterator[Any]) -> Iterator[av.VideoFrame]:
+        return (frame for packet in packets for frame in self._decode(packet) or ())
+
     def _decode(self, packet: Any) -> list[av.VideoFrame] | None:
         """None for a packet that does not decode."""
         try:
@@ -141,13 +188,13 @@ class Video:
             check_frame_size(frame.width, frame.height, self._name)
         return frames
 
-    def _scan(self, container: InputContainer, stream: Any, file_start: int) -> tuple[Array, int]:
-        """(N,) int64: every frame's stamp, strictly rising. And the last frame's duration."""
+    def _scan(self, container: InputContainer, stream: Any, file_start: int) -> FrameIndex:
         stream.codec_context.options = {"skip_loop_filter": "all"}  # nobody sees these pixels
         tick = float(stream.time_base)
         step = max(round(1 / ((stream.guessed_rate or 25) * stream.time_base)), 1)
         losses = Losses(container, stream, self._name, step * tick, seeks=self.start > SEEK_LEAD)
         stamps, duration, seconds, interlaced = array("q"), step, 0.0, False
+        keys = array("q")
         for packet in self._packets(container):
             losses.see(packet)
             if packet.stream.index != stream.index:
@@ -157,6 +204,8 @@ class Video:
             for frame in frames or ():
                 if not stamps:
                     self._picture = Picture(frame, stream, self._name)
+                if frame.key_frame and frame.pts is not None:
+                    keys.append(len(stamps))
                 stamps.append(frame.pts if frame.pts is not None else (stamps[-1] + step if stamps else file_start))
                 duration, seconds = frame.duration or step, (stamps[-1] - file_start) * tick
                 interlaced |= frame.interlaced_frame
@@ -176,7 +225,14 @@ class Video:
             raise InputError(f"{self._name} is a still image")
         first, stop = (file_start + time / tick for time in (self.start, math.inf if self.end is None else self.end))
         losses.check_damage(np.asarray(stamps), first, stop, interlaced)
-        return _strictly_rising(np.asarray(stamps)), duration
+        return FrameIndex(_strictly_rising(np.asarray(stamps)), duration, _unmistakable(np.asarray(stamps), keys))
+
+
+def _unmistakable(stamps: Array, positions: Sequence[int]) -> Array:
+    """(K, 2) those of `positions` whose stamp no other frame has, with that stamp."""
+    values, counts = np.unique(stamps, return_counts=True)
+    pairs = np.column_stack([positions, stamps[positions]])
+    return pairs[np.isin(pairs[:, 1], values[counts == 1])]
 
 
 def _strictly_rising(stamps: Array) -> Array:

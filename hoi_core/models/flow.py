@@ -30,10 +30,11 @@ def flow_loss(denoiser: Denoiser[Any], batch: Tensors, seeds: Sequence[int]) -> 
 
 
 @torch.no_grad()
-def sample(denoiser: Denoiser[Any], given: Tensors, seed: int) -> Tensor:
-    """Latents shaped like the condition."""
+def sample(denoiser: Denoiser[Any], given: Tensors, seeds: Sequence[int]) -> Tensor:
+    """Latents shaped like the condition. A sample's noise depends on its seed alone."""
     condition, guidance = given["condition"], denoiser.settings.sampling.guidance
-    latents = torch.randn(condition.shape, generator=torch.Generator().manual_seed(seed)).to(condition.device)
+    noise = [torch.randn(condition.shape[1:], generator=torch.Generator().manual_seed(seed)) for seed in seeds]
+    latents = torch.stack(noise).to(condition.device)
     scheduler = denoiser.scheduler(latents.shape, latents.device)
     no = torch.zeros(len(latents), dtype=torch.bool, device=latents.device)
     for timestep in scheduler.timesteps:

@@ -5,13 +5,15 @@ from itertools import pairwise
 
 import numpy as np
 
+from hoi_core.errors import reading_input
 from hoi_core.listing import remembered_digest
 from hoi_core.media.clean_clips import write_clean_clip
 from hoi_core.media.shots import find_cuts, shots_of, split_frames
 from hoi_core.media.video import Video
 from hoi_core.preparation.items import Item, Part, Problem, Scan
-from hoi_core.preparation.stage import Stage, reading_input, target_of
+from hoi_core.preparation.stage import Stage
 from hoi_core.store import fingerprint, locate, read_json, write_json
+from hoi_core.tracking.target import Target
 
 SCAN_VERSION = 1
 
@@ -19,7 +21,7 @@ SCAN_VERSION = 1
 class Cut(Stage):
     def work(self, item: Item) -> None:
         row, path, video = item.row, locate(item.row.video), None
-        target_of(item)  # refuses a row that says two things
+        Target.of(item.row)  # refuses a row that says two things
         with reading_input():
             item.source = remembered_digest(path, "video", self.workspace.cache)
         key = fingerprint(item.source, row.start, row.end)

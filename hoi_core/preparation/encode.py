@@ -25,8 +25,6 @@ from hoi_core.training.pairs import TrainingClip, draw_pairs, encode_pair
 
 
 class Encode(Stage):
-    no_fault_of_the_clip = (*Stage.no_fault_of_the_clip, torch.OutOfMemoryError, torch.AcceleratorError)
-
     def work(self, item: Item) -> None:
         (part,) = item.parts
         track = Track.load(self.workspace.cache, part.track, part.frames if item.is_prompted else None)

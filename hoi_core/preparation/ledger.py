@@ -11,7 +11,7 @@ from hoi_core.store import fingerprint, read_json, write_json
 from hoi_core.training.dataset import stored_shards
 
 VERSION = 1
-LABELS = {"id", "group", "split", "extra"}  # columns that change nothing in a clip's shards
+LABELS = {"id", "group", "split", "fingers", "keep_mask", "extra"}  # columns that change nothing in a clip's shards
 
 
 class Ledger:

@@ -4,24 +4,24 @@ from functools import cached_property
 
 import torch
 
+from hoi_core.errors import reading_input
 from hoi_core.media.video import Video
 from hoi_core.preparation.items import Item, Unusable
-from hoi_core.preparation.stage import Stage, reading_input, target_of
+from hoi_core.preparation.stage import Stage
 from hoi_core.store import locate
+from hoi_core.tracking.target import Target
 from hoi_core.tracking.track import Track, track_path
 from hoi_core.tracking.tracker import Tracker
 
 
 class Follow(Stage):
-    no_fault_of_the_clip = (*Stage.no_fault_of_the_clip, torch.OutOfMemoryError, torch.AcceleratorError)
-
     def work(self, item: Item) -> None:
         """A prompt is followed on the source, so that `reenact` shares the track.
 
         Without one each part is searched by itself, since a presenter takes up one product after another.
         """
         assert item.scan
-        row, target, cache = item.row, target_of(item), self.workspace.cache
+        row, target, cache = item.row, Target.of(item.row), self.workspace.cache
         if item.is_prompted:
             content, span, cuts = item.source, (row.start, row.end), item.scan.cuts
         else:

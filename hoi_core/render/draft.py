@@ -7,34 +7,34 @@ import cv2
 import numpy as np
 from scipy.ndimage import binary_fill_holes
 
-from hoi_core.arrays import Array, Frame, Mask
+from hoi_core.arrays import Array, Frame, Mask, MaskSequence
+from hoi_core.layout.box_track import BoxTrack
 from hoi_core.layout.hole import margin
 from hoi_core.layout.paste import paste_back
 from hoi_core.layout.plan import Layout
 from hoi_core.layout.view import View
 from hoi_core.media.fill import convex_hull, fill_from, grow
-from hoi_core.media.masks import Masks
 from hoi_core.recipe import Hole
-from hoi_core.tracking.track import Track
 
 
 @dataclass
 class DraftRenderer:
-    track: Track
-    fingers: Masks
+    old: MaskSequence
+    fingers: MaskSequence
+    boxes: BoxTrack
     hole: Hole
 
     def render(self, frames: Iterator[Frame], span: range, layout: Layout) -> Iterator[Frame]:
-        bounds = layout.holes.bounds()
-        margins = margin(self.track.boxes.cover, self.hole)
-        for index, source in zip(span, frames, strict=True):
-            x0, y0 = np.floor(bounds[index, :2]).astype(int).tolist()
-            x1, y1 = np.ceil(bounds[index, 2:]).astype(int).tolist()
-            view = View.native(x0, y0, x1 - x0, y1 - y0).within(source.shape)
-            old, hand = self.track.masks[index][view.slices], self.fingers[index][view.slices]
-            product = layout.product.draw(layout.boxes[index], view)
-            patch = _swap(source[view.slices], old, hand, product, float(margins[index]))
-            yield paste_back(source, patch, view, layout.holes, index)
+        return (self.draw(source, index, layout) for index, source in zip(span, frames, strict=True))
+
+    def draw(self, source: Frame, index: int, layout: Layout) -> Frame:
+        x0, y0 = np.floor(layout.holes.bounds[index, :2]).astype(int).tolist()
+        x1, y1 = np.ceil(layout.holes.bounds[index, 2:]).astype(int).tolist()
+        view = View.native(x0, y0, x1 - x0, y1 - y0).within(source.shape)
+        old, hand = self.old[index][view.slices], self.fingers[index][view.slices]
+        product = layout.product.draw(layout.boxes[index], view)
+        patch = _swap(source[view.slices], old, hand, product, float(margin(self.boxes.cover[index], self.hole)))
+        return paste_back(source, patch, view, layout.holes, index)
 
 
 def _swap(source: Frame, old: Mask, hand: Mask, product: Array, slack: float) -> Frame:

@@ -1,96 +1,97 @@
-"""One video and one product, from files to a file."""
+"""One video and one product, from files to a file, in this process. Run again, it resumes."""
 
+import os
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal
 
 import torch
 from upath import UPath
 
-from hoi_core.bundle import Bundle
 from hoi_core.errors import InputError
-from hoi_core.layout.keep import Keep
-from hoi_core.layout.plan import plan_swap
-from hoi_core.media.masks import read_masks
-from hoi_core.media.mp4 import Sound, write_mp4
-from hoi_core.media.photo import read_photo
+from hoi_core.listing import remove_folder
+from hoi_core.media.mp4 import Sound
+from hoi_core.media.tables import ProductRow, VideoRow
 from hoi_core.media.video import Video
 from hoi_core.progress import progress
-from hoi_core.recipe import Recipe
-from hoi_core.render.choice import review
-from hoi_core.render.dit import DitRenderer
-from hoi_core.render.draft import DraftRenderer
-from hoi_core.render.swap import Renderer, swap_frames
-from hoi_core.store import require_file, require_folder
-from hoi_core.tracking.cutout import cut_out
-from hoi_core.tracking.target import Box, Target
-from hoi_core.tracking.tracker import Tracker
+from hoi_core.render.chunks import encode_chunk, joined
+from hoi_core.render.inputs import Inputs
+from hoi_core.render.model import Model
+from hoi_core.render.order import Order, Tasks
+from hoi_core.render.windows import WindowWorker
+from hoi_core.store import fingerprint, locate, require_folder
+
+MOST_ENCODERS = 8  # threads; more would only wait for the interpreter
 
 
 @dataclass(frozen=True)
 class Swap:
-    video: UPath
-    product: UPath
-    target: Target
-    start: float = 0
-    end: float | None = None
-    product_box: Box | None = None
-    fingers: UPath | None = None  # masks of what the draft keeps in front
-    keep: UPath | None = None  # masks of what the hole leaves alone, besides faces
-    scale: float = 1
-    rotate: float = 0
+    video: VideoRow
+    product: ProductRow
     seed: int = 0
     audio: UPath | Literal["keep", "drop"] = "keep"
 
 
-def reenact(swap: Swap, model: Bundle | Literal["draft"], recipe: Recipe, cache: UPath, out: UPath) -> None:
+def reenact(swap: Swap, model: Model, cache: UPath, out: UPath) -> None:
     """Whatever can be checked quickly is checked first, since tracking takes minutes on a CPU."""
     _check_output(out, swap)
-    require_file(swap.video, "video")
-    photo = read_photo(swap.product)
-    if isinstance(model, Bundle):
-        model.check_fits(recipe)
-    video = Video(swap.video, swap.start, swap.end)
-    swap.target.check(video)
-    sound = _sound(swap, video)
-    fingers = read_masks(swap.fingers, video) if swap.fingers else None
-    kept = read_masks(swap.keep, video) if swap.keep else None
+    device, renderer = "cuda" if torch.cuda.is_available() else "cpu", model.renderer
+    inputs = Inputs(model.recipe.tracking, cache, device)
+    video_keys, product_keys = inputs.name_video(swap.video, renderer == "draft"), inputs.name_product(swap.product)
+    sound = _sound(swap, inputs.open_video(swap.video, video_keys))
+    inputs.prepare_product(swap.product, product_keys)
+    inputs.prepare_video(swap.video, video_keys, out.with_name(f"{out.stem}.candidates.png"))
 
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    tracker = Tracker(recipe.tracking, cache, device)
-    product = cut_out(photo, tracker.sam, swap.product_box)
-    candidates = out.with_name(f"{out.stem}.candidates.png")
-    track = tracker.track(video, swap.target, partial(review, video, swap.target.text, candidates))
-    if not track.boxes.appearances:
-        raise InputError(f"SAM could not outline the object that the detector found in {swap.video}: give --box")
-    keep = Keep(track.faces if recipe.hole.keep_faces else track.faces[:, :0], kept.__getitem__ if kept else None)
-    layout = plan_swap(track.boxes, product, (video.height, video.width), recipe, swap.scale, swap.rotate, keep)
+    work = cache / "work" / fingerprint(str(out))
+    order = Order(
+        video=video_keys,
+        product=product_keys,
+        scale=swap.product.scale,
+        rotate=swap.product.rotate,
+        seed=swap.seed,
+        renderer=renderer,
+        model=model.digest,
+        cache=str(cache),
+        work=str(work),
+    )
+    tasks = Tasks(order, model.recipe)
+    encoders = ThreadPoolExecutor(model.recipe.rendering.encoders or min(os.cpu_count() or 1, MOST_ENCODERS))
+    try:
+        started = list(_start_chunks(tasks, model, device, encoders))
+        for chunk in progress(started, len(started), "encoding chunks"):
+            chunk.result()
+    finally:
+        encoders.shutdown(cancel_futures=True)
+    with joined(tasks, out, sound):
+        pass
+    remove_folder(work)
 
-    renderer: Renderer
-    if isinstance(model, Bundle):
-        renderer, made_by = DitRenderer(*model.load(recipe, device), swap.seed), f"both DiTs, seed {swap.seed}"
-    else:
-        renderer, made_by = (
-            DraftRenderer(track, fingers or tracker.fingers(video, track), recipe.hole),
-            "draft, no model",
-        )
-    frames = progress(swap_frames(video.frames(), layout, renderer), len(video), "rendering")
-    comment = f"Synthetically edited by idit-hoi ({made_by})"
-    write_mp4(out, frames, video.timeline, video.colour, sound, comment=comment)
+
+def _start_chunks(tasks: Tasks, model: Model, device: str, encoders: ThreadPoolExecutor) -> Iterator[Future[None]]:
+    """Each chunk is encoded as soon as its steps are stored, while the DiTs go on."""
+    stored = tasks.stored()
+    chunks = tasks.open_chunks(tasks.all_chunks, stored)
+    steps = [step for piece in tasks.pieces for step in tasks.open_steps(piece, stored)]
+    if steps:
+        worker = WindowWorker(model, device)
+        for step in progress(steps, len(steps), "rendering windows"):
+            while chunks and chunks[0].stop <= step.made.start:
+                yield encoders.submit(encode_chunk, tasks, chunks.pop(0))
+            worker.render([(tasks, step)])
+    yield from (encoders.submit(encode_chunk, tasks, chunk) for chunk in chunks)
 
 
 def _sound(swap: Swap, video: Video) -> Sound | None:
     if swap.audio == "drop":
         return None
-    if swap.audio == "keep":
-        return Sound(swap.video, video.origin, None if swap.end is None else video.timeline.end)
-    return Sound.from_file(swap.audio, video.timeline.end)
+    return Sound.of(video) if swap.audio == "keep" else Sound.from_file(swap.audio, video.timeline.end)
 
 
 def _check_output(out: UPath, swap: Swap) -> None:
     if out.suffix.lower() != ".mp4" or out.is_dir():
         raise InputError(f"output {out} must be a file whose name ends in .mp4")
-    inputs = (swap.video, swap.product, swap.target.mask, swap.fingers, swap.keep, swap.audio)
-    if out.resolve() in [path.resolve() for path in inputs if path and not isinstance(path, str)]:
+    inputs = [*swap.video.files, *swap.product.files, *([] if isinstance(swap.audio, str) else [str(swap.audio)])]
+    if out.resolve() in [locate(path).resolve() for path in inputs]:
         raise InputError(f"output {out} would overwrite an input")
     require_folder(out.parent)

@@ -8,7 +8,11 @@ from upath import UPath
 from hoi_core.store import staged
 
 
-def write_html(path: UPath, template: str, **values: Any) -> None:
+def fill_template(template: str, **values: Any) -> str:
     templates = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
+    return templates.get_template(template).render(**values)
+
+
+def write_html(path: UPath, template: str, **values: Any) -> None:
     with staged(path) as partial:
-        partial.write_text(templates.get_template(template).render(**values), "utf-8", errors="backslashreplace")
+        partial.write_text(fill_template(template, **values), "utf-8", errors="backslashreplace")

@@ -1,15 +1,17 @@
 """Held-out studio swaps, and what they show about a bundle."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy as np
+from torch import Tensor
 
 from hoi_core.arrays import Array, Frame
 from hoi_core.layout.plan import Layout, plan_swap
 from hoi_core.layout.product import Product
 from hoi_core.metrics.psnr import psnr
-from hoi_core.models.conditioning import Tensors, to_frames
+from hoi_core.models.conditioning import Tensors
 from hoi_core.recipe import Recipe, Stage
 from hoi_core.render.dit import DitRenderer
 from hoi_core.render.swap import Renderer, swap_frames
@@ -56,8 +58,8 @@ class Scores:
 class _DecodedCondition(DitRenderer):
     """What the DiTs are given, passed off as their answer: the floor that they must clear."""
 
-    def generate(self, stage: Stage, given: Tensors, first_frame: int) -> Frame:
-        return to_frames(self.conditioner.codecs[stage].decode(given["condition"]))
+    def generate(self, stage: Stage, given: Tensors, seeds: Sequence[int]) -> Tensor:
+        return given["condition"]
 
 
 def score(renderer: DitRenderer, swaps: int = 16, frames: int = 17) -> Scores:

@@ -1,4 +1,4 @@
-"""Cuts the product out of its photo: by the photo's own alpha, else with SAM."""
+"""Cuts the product out of its photo: by a given mask or the photo's own alpha, else with SAM."""
 
 import cv2
 import numpy as np
@@ -8,19 +8,35 @@ from hoi_core.arrays import Frame, Mask
 from hoi_core.errors import InputError
 from hoi_core.layout.product import Product
 from hoi_core.media.fill import grow
+from hoi_core.media.masks import mask_levels
+from hoi_core.media.tables import ProductRow
+from hoi_core.store import locate
 from hoi_core.tracking.sam import Prompt, Sam, bounding_rect, full_mask, stability, without_specks
 from hoi_core.tracking.target import Box, check_box
 
 WORKING_SIDE = 1536  # larger photos are scaled down to this first
 
 
+def given_outline(photo: Image.Image, row: ProductRow) -> Product | None:
+    """The product by the row's mask or the RGBA photo's own alpha; None if it has neither."""
+    if row.box:
+        check_box(row.box, photo.size, "product box", "photo")
+    if row.mask:
+        levels = mask_levels(locate(row.mask))
+        if levels.shape[::-1] != photo.size:
+            sizes = f"{levels.shape[1]}x{levels.shape[0]}, but its photo is {photo.width}x{photo.height}"
+            raise InputError(f"product mask {row.mask} is {sizes}")
+        if not levels.any():
+            raise InputError(f"product mask {row.mask} is empty")
+        photo = photo.copy()
+        photo.putalpha(Image.fromarray(cv2.convertScaleAbs(levels, alpha=255 / int(levels.max()))))  # half bright too
+    elif (np.asarray(photo.getchannel("A")) < 128).mean() <= 0.002:  # a screenshot's rounded corners are no outline
+        return None
+    return Product(photo.crop(row.box) if row.box else photo)
+
+
 def cut_out(photo: Image.Image, sam: Sam, box: Box | None = None) -> Product:
-    """`photo` is RGBA. `box` says which object is meant; without it, the main one is."""
-    if box:
-        check_box(box, photo.size, "product box", "photo")
-    # A few transparent pixels are a screenshot's rounded corners, not an outline.
-    if (np.asarray(photo.getchannel("A")) < 128).mean() > 0.002:
-        return Product(photo.crop(box) if box else photo)
+    """`box` says which object is meant; without it, the main one is."""
     scale = min(WORKING_SIDE / max(photo.size), 1)
     size = (max(round(photo.width * scale), 1), max(round(photo.height * scale), 1))
     image = np.asarray(photo.convert("RGB").resize(size, Image.Resampling.LANCZOS))

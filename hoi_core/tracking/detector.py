@@ -10,6 +10,7 @@ from PIL import Image
 
 from hoi_core.arrays import Frame
 from hoi_core.errors import ModelError
+from hoi_core.tracking.sam import LOADING
 from hoi_core.tracking.target import Box
 
 PEOPLE = ("person", "hand")
@@ -62,6 +63,10 @@ class Detector:
 
     @cached_property
     def _pipeline(self) -> Any:
+        with LOADING:
+            return self._load()
+
+    def _load(self) -> Any:
         import transformers
 
         transformers.logging.set_verbosity_error()

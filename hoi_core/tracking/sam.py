@@ -1,6 +1,7 @@
 """SAM 2.1 through transformers, at any input size: masks on one image, and one mask followed through a video."""
 
 import logging
+import threading
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,6 +23,7 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 OUTSIDE, INSIDE, TOP_LEFT, BOTTOM_RIGHT = range(4)  # SAM's point labels
 REMEMBERED = 16  # frames; SAM looks no further back, except at the prompted one
 CONTEXT = 1.9  # the crop's side over the object's
+LOADING = threading.Lock()  # transformers patches torch while it loads a model, and a service tracks in threads
 
 
 @dataclass(frozen=True)
@@ -170,19 +172,18 @@ class Sam:
 
     @cached_property
     def _video_model(self) -> Any:
-        from transformers import Sam2VideoModel
-
-        return self._load(Sam2VideoModel, self.size)
+        with LOADING:
+            return self._load("Sam2VideoModel", self.size)
 
     @cached_property
     def _image_model(self) -> Any:
-        from transformers import Sam2Model
+        with LOADING:
+            return self._load("Sam2Model", max(self.size, 512))  # a handful of images, so the size costs little
 
-        return self._load(Sam2Model, max(self.size, 512))  # a handful of images, so the size costs little
-
-    def _load(self, model_class: Any, size: int) -> Any:
+    def _load(self, class_name: str, size: int) -> Any:
         import transformers
 
+        model_class = getattr(transformers, class_name)
         transformers.logging.set_verbosity_error()  # the image model leaves the memory weights unused, at length
         transformers.logging.disable_progress_bar()
         log.debug("loading %s at %d px", self.name, size)

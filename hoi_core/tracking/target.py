@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from upath import UPath
 
 from hoi_core.errors import InputError
+from hoi_core.media.tables import VideoRow
 from hoi_core.media.video import Video
+from hoi_core.store import locate
 
 Box = tuple[float, float, float, float]  # x0, y0, x1, y1
 
@@ -29,6 +31,10 @@ class Target:
             raise InputError(
                 f"say which object is held with one of box, point, mask and text, not {' and '.join(given)}"
             )
+
+    @classmethod
+    def of(cls, row: VideoRow) -> "Target":
+        return cls(row.box, row.point, locate(row.mask) if row.mask else None, row.at, row.text)
 
     @property
     def needs_detector(self) -> bool:

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from pydantic import BaseModel
 from upath import UPath
 
-from hoi_core.arrays import Array
+from hoi_core.arrays import Array, Mask
 from hoi_core.layout.box_track import BoxTrack
 from hoi_core.media.masks import Masks
 from hoi_core.store import check_version, staged
@@ -76,6 +76,22 @@ class Track:
                 if index in frames
             )
         return cls(key, masks, Notes(**json.loads(metadata[b"notes"])).within(frames))
+
+
+class StoredMasks:
+    """A stored track's masks, read a stretch at a time."""
+
+    def __init__(self, cache: UPath, key: str) -> None:
+        self._path = track_path(cache, key)
+        self._held: tuple[int, Masks | None] = (-1, None)
+
+    def __getitem__(self, index: int) -> Mask:
+        group, masks = self._held
+        if masks is None or group != index // ROW_GROUP:
+            with self._path.open("rb") as reader:
+                table = pq.ParquetFile(reader).read_row_group(index // ROW_GROUP, use_threads=False)
+            self._held = (index // ROW_GROUP, masks := Masks(table["png"].to_pylist()))
+        return masks[index % ROW_GROUP]
 
 
 def track_path(cache: UPath, key: str) -> UPath:

@@ -79,8 +79,11 @@ class Tracker:
         track.save(self.cache)
         return track
 
+    def fingers_key(self, track_key: str) -> str:
+        return fingerprint(track_key, "fingers", self.sam.name, self.sam.size)
+
     def fingers(self, video: Video, track: Track) -> Masks:
-        key = fingerprint(track.key, "fingers", self.sam.name, self.sam.size)
+        key = self.fingers_key(track.key)
         if not track_path(self.cache, key).exists():
             masks = track_fingers(self.sam, video, track.masks, track.boxes)
             Track(key, masks, Notes(fps=track.notes.fps)).save(self.cache)

@@ -174,7 +174,7 @@ class _Trainer:
 
         given = self._on_device(self.dataset.read((held_out or self.dataset.samples("train"))[:1], stage))
         truth = given.pop("latents")
-        generated = sample(self.denoiser, given, seed=0)  # on every rank, since each holds a part of the model
+        generated = sample(self.denoiser, given, [0])  # on every rank, since each holds a part of the model
         if dist.get_rank() > 0:
             return Report(self.step)
         codec = load_codec(stage, recipe.model_of(stage), self.origin, self.device)

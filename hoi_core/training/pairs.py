@@ -57,7 +57,7 @@ def draw_pairs(clip: TrainingClip, recipe: Recipe, seed: int) -> Iterator[Draw]:
             # The decoy plays the old object of a swap, so that the hole does not give the answer's shape away.
             decoy_aspect = recipe.pairs.decoy_aspect ** rng.uniform(-1, 1)
             holes = plan_holes(with_aspect(cover, decoy_aspect), cover, clip.shape, recipe.hole, clip.keep)
-            views = plan_views(holes.bounds(), windows, clip.shape, recipe.views)
+            views = plan_views(holes.bounds, windows, clip.shape, recipe.views)
             for window, view in zip(windows, views, strict=True):
                 product = _tinted(clip.reference_for(window), recipe.pairs, rng)
                 layout = Layout(product, _jittered_boxes(clip, product, decoy_aspect, recipe, rng), holes, [run])

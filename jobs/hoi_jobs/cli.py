@@ -30,6 +30,12 @@ def _number(least: float = -math.inf, most: float = math.inf) -> Callable[[str],
     return number
 
 
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number from 1")
+    return int(text)
+
+
 def _coordinates(count: int) -> Callable[[str], tuple[float, ...]]:
     def coordinates(text: str) -> tuple[float, ...]:
         values = tuple(map(_number(), text.split(",")))
@@ -62,7 +68,6 @@ def build_parser() -> argparse.ArgumentParser:
     reenact = command("reenact", "put a product in the hand in one video", "the bundle's", caches=True)
     reenact.add_argument("video")
     reenact.add_argument("product", help="a photo; without transparency it is cut out by SAM")
-    reenact.add_argument("--model", required=True, help="a bundle, models:/name@alias, or draft")
     reenact.add_argument("--out", required=True, metavar="FILE.mp4")
     held = reenact.add_mutually_exclusive_group()
     held.add_argument("--box", type=_coordinates(4), metavar="X0,Y0,X1,Y1", help="around the held object, in pixels")
@@ -87,6 +92,32 @@ def build_parser() -> argparse.ArgumentParser:
         "--fingers", metavar="VIDEO_OR_DIR", help="for draft: masks of what stays in front (default: SAM)"
     )
     reenact.add_argument("--keep", metavar="VIDEO_OR_DIR", help="masks of what must not change, besides faces")
+
+    catalog = command("catalog", "put every product in every video; a rerun does what changed", "the bundle's", True)
+    catalog.add_argument("videos", help="a folder, a glob or a table")
+    catalog.add_argument("products", help="a folder, a glob or a table")
+    catalog.add_argument("--out", required=True, metavar="DIR")
+    catalog.add_argument("--pairs", metavar="TABLE", help="only these: columns video and product, with their ids")
+    catalog.add_argument("--limit", type=_count, metavar="N", help="render at most N pairs in this run")
+    catalog.add_argument("--max-gpu-hours", type=_number(1e-9), metavar="H", help="stop the DiTs after this much time")
+    catalog.add_argument("--dry-run", action="store_true", help="count the pairs and estimate GPU hours")
+    catalog.add_argument("--refresh", choices=("all",), help="also redo the results of another model or recipe")
+    catalog.add_argument("--prune", action="store_true", help="delete the results of pairs that are no longer listed")
+
+    serve = command("serve", "reenact through an HTTP service and its page", "the bundle's", caches=True)
+    serve.add_argument("--store", required=True, metavar="URL", help="for uploads, jobs and results")
+    serve.add_argument("--host", default="127.0.0.1", help="any but loopback needs a token in HOI_TOKEN")
+    serve.add_argument("--port", type=_count, default=8000, help="default: 8000")
+    serve.add_argument(
+        "--allow", action="append", default=[], metavar="URL", help="a folder whose files jobs may name; repeatable"
+    )
+    serve.add_argument("--max-upload-mb", type=_number(0.001), default=2000, metavar="MB", help="default: 2000")
+    serve.add_argument("--max-jobs", type=_count, default=200, metavar="N", help="unfinished at once (default: 200)")
+    serve.add_argument(
+        "--keep-hours", type=_number(1e-6, 1e6), default=168, metavar="H", help="until a result expires (default: 168)"
+    )
+    for sub in (reenact, catalog, serve):
+        sub.add_argument("--model", required=True, help="a bundle, models:/name@alias, or draft")
 
     prepare = command("prepare", "turn recordings into a training set", "small", caches=True)
     prepare.add_argument("clips", help="a folder, a glob or a table of videos")

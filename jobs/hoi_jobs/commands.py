@@ -1,16 +1,19 @@
 """What each command does with its arguments. Each imports only what it needs, and prints its result's path last."""
 
+import os
+import re
 from argparse import Namespace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import hoi_pipelines  # noqa: F401  (closes the embedded Ray and turns telemetry off, before anything imports them)
-from hoi_core.errors import InputError
+from hoi_core.errors import InputError, RunFailed
 from hoi_core.recipe import STAGES, Recipe, Stage, build_recipe, read_recipe
 from hoi_core.store import home, locate, require_folder
 from hoi_jobs.cli import DONE, SOME_ITEMS_FAILED
 
 if TYPE_CHECKING:
-    from hoi_core.bundle import Bundle
+    from hoi_core.render.model import Model
 
 BUILT_IN = {path.stem: path for path in (locate(__file__).parent / "recipes").glob("*.yaml")}
 
@@ -27,28 +30,70 @@ def demo(arguments: Namespace) -> int:
 
 
 def reenact(arguments: Namespace) -> int:
+    from hoi_core.media.tables import ProductRow, VideoRow
     from hoi_core.render.reenact import Swap, reenact
-    from hoi_core.tracking.target import Target
 
     if arguments.end is not None and arguments.end <= arguments.start:
         raise InputError(f"--end {arguments.end:g} is not after --start {arguments.start:g}")
-    masks = {name: locate(url) if (url := getattr(arguments, name)) else None for name in ("mask", "fingers", "keep")}
-    swap = Swap(
-        locate(arguments.video),
-        locate(arguments.product),
-        Target(arguments.box, arguments.point, masks["mask"], arguments.at, arguments.text),
-        fingers=masks["fingers"],
-        keep=masks["keep"],
-        audio=arguments.audio if arguments.audio in ("keep", "drop") else locate(arguments.audio),
-        **{name: getattr(arguments, name) for name in ("start", "end", "product_box", "scale", "rotate", "seed")},
-    )
+    urls = {"video": arguments.video, "mask": arguments.mask, "fingers": arguments.fingers, "keep_mask": arguments.keep}
+    cells = {name: getattr(arguments, name) for name in ("box", "point", "text", "at", "start", "end")}
+    video = VideoRow.model_validate({"id": ""} | cells | {name: str(locate(url)) for name, url in urls.items() if url})
+    placing = {"box": arguments.product_box, "scale": arguments.scale, "rotate": arguments.rotate}
+    product = ProductRow(id="", image=str(locate(arguments.product)), **placing)
+    audio = arguments.audio if arguments.audio in ("keep", "drop") else locate(arguments.audio)
     cache, out = require_folder(locate(arguments.cache or home() / "cache")), locate(arguments.out)
-    if arguments.model == "draft":
-        reenact(swap, "draft", _recipe(arguments, "small"), cache, out)
-    else:
-        bundle = _open_bundle(arguments.model)
-        reenact(swap, bundle, _recipe(arguments, bundle.recipe.model_dump()), cache, out)
+    reenact(Swap(video, product, arguments.seed, audio), _model(arguments), cache, out)
     print(out)
+    return DONE
+
+
+def catalog(arguments: Namespace) -> int:
+    from hoi_core.catalog.pairs import RESULTS, STATE, list_pairs
+    from hoi_core.media.sources import list_products, list_videos
+    from hoi_core.media.tables import PairRow, read_table
+
+    out = require_folder(locate(arguments.out))
+    cache = require_folder(locate(arguments.cache or out / STATE / "cache"))
+    videos, products = list_videos(locate(arguments.videos), out), list_products(locate(arguments.products), out)
+    pairs = list_pairs(videos, products, read_table(locate(arguments.pairs), PairRow) if arguments.pairs else None)
+    from hoi_core.catalog.plan import Request
+    from hoi_core.catalog.summary import dry_run
+    from hoi_pipelines.catalog import catalog
+
+    caps = (arguments.limit, arguments.max_gpu_hours)
+    request = Request(pairs, _model(arguments), out, cache, *caps, bool(arguments.refresh), arguments.prune)
+    if arguments.dry_run:
+        print(*dry_run(request), sep="\n")
+        return DONE
+    statuses = {row["status"] for row in catalog(request)}
+    print(out / RESULTS)
+    if statuses - {"removed"} == {"failed"}:
+        raise RunFailed("every pair failed")
+    return SOME_ITEMS_FAILED if "failed" in statuses else DONE
+
+
+def serve(arguments: Namespace) -> int:
+    from hoi_core.service.admission import as_root
+    from hoi_core.service.settings import Settings, digest_of, is_loopback
+
+    token = os.environ.pop("HOI_TOKEN", "").strip()  # or the embedded Ray's workers would inherit it
+    if not token and not is_loopback(arguments.host):
+        raise InputError(f"--host {arguments.host} can be reached from other machines, so set HOI_TOKEN")
+    if token and not re.fullmatch(r"[!-~]{16,}", token):
+        raise InputError("HOI_TOKEN needs at least 16 ASCII characters and no spaces: try `openssl rand -hex 24`")
+    store = require_folder(locate(arguments.store))
+    settings = Settings(
+        store=store,
+        cache=require_folder(locate(arguments.cache or store / "cache")),
+        allowed=tuple(map(as_root, arguments.allow)),
+        max_upload_bytes=round(1e6 * arguments.max_upload_mb),
+        max_jobs=arguments.max_jobs,
+        keep_hours=arguments.keep_hours,
+        token_digest=digest_of(token) if token else None,
+    )
+    from hoi_pipelines.serve import run_service
+
+    run_service(_model(arguments), settings, arguments.host, arguments.port, partial(print, flush=True))
     return DONE
 
 
@@ -132,11 +177,16 @@ def _check_registration(arguments: Namespace) -> None:
         split_model_name(arguments.register)
 
 
-def _open_bundle(model: str) -> "Bundle":
-    if model.startswith("models:"):
+def _model(arguments: Namespace) -> "Model":
+    from hoi_core.bundle import Bundle
+    from hoi_core.render.model import Model
+
+    if arguments.model == "draft":
+        return Model.of("draft", _recipe(arguments, "small"))
+    if arguments.model.startswith("models:"):
         from hoi_pipelines.registry import registered_bundle
 
-        return registered_bundle(model)
-    from hoi_core.bundle import Bundle
-
-    return Bundle.open(locate(model))
+        bundle = registered_bundle(arguments.model)
+    else:
+        bundle = Bundle.open(locate(arguments.model))
+    return Model.of(arguments.model, _recipe(arguments, bundle.recipe.model_dump()), bundle)

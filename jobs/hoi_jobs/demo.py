@@ -10,17 +10,17 @@ from upath import UPath
 
 from hoi_core.arrays import Frame
 from hoi_core.bundle import Bundle, export_bundle
-from hoi_core.media.tables import read_video_table
+from hoi_core.media.tables import ProductRow, VideoRow, read_video_table
 from hoi_core.media.video import Video
 from hoi_core.recipe import STAGES, Recipe
 from hoi_core.render.dit import DitRenderer
+from hoi_core.render.model import Model
 from hoi_core.render.reenact import Swap, reenact
 from hoi_core.reports.demo_page import hole_panel, product_panel, write_side_by_side
 from hoi_core.reports.pages import write_html
 from hoi_core.store import write_json
 from hoi_core.studio.files import write_clip
 from hoi_core.studio.swaps import StudioSwap, score
-from hoi_core.tracking.target import Target
 from hoi_core.training.checkpoint import Checkpoint
 from hoi_pipelines.runtime import ray_session
 
@@ -41,7 +41,7 @@ def demo(out: UPath, recipe: Recipe, clips: int, cache: UPath) -> UPath:
         write_clip(swap.source, out / name, with_fingers=True)
         with (out / name / "product.png").open("wb") as photo:
             swap.product.image.save(photo, "PNG")
-        reenact(_request(out / name), "draft", recipe, cache, out / name / "draft.mp4")
+        reenact(_request(out / name), Model.of("draft", recipe), cache, out / name / "draft.mp4")
     announce(f"a draft, made with no model, to watch meanwhile: {out / next(iter(swaps)) / 'draft.mp4'}")
 
     # Ray and MLflow take seconds to import, which the draft need not wait for.
@@ -74,15 +74,15 @@ def demo(out: UPath, recipe: Recipe, clips: int, cache: UPath) -> UPath:
 
 
 def _request(folder: UPath) -> Swap:
-    target = Target(mask=folder / "mask.mp4")
-    return Swap(folder / "video.mp4", folder / "product.png", target, fingers=folder / "fingers.mp4")
+    files = {name: str(folder / f"{name}.mp4") for name in ("video", "mask", "fingers")}
+    return Swap(VideoRow.model_validate({"id": "", **files}), ProductRow(id="", image=str(folder / "product.png")))
 
 
 def _show(swap: StudioSwap, bundle: Bundle, recipe: Recipe, cache: UPath, folder: UPath) -> None:
     def frames(name: str) -> Frame:
         return np.stack(list(Video(folder / name).frames()))
 
-    reenact(_request(folder), bundle, recipe, cache, folder / "result.mp4")
+    reenact(_request(folder), Model.of(str(bundle.folder), recipe, bundle), cache, folder / "result.mp4")
     source = frames("video.mp4")
     panels = {
         "source": source,

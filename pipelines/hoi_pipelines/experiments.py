@@ -5,22 +5,28 @@ import os
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cache, wraps
 from importlib.metadata import version
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
 from mlflow.exceptions import MlflowException
+from upath import UPath
 
 import hoi_core
+from hoi_core.catalog.pairs import RESULTS
+from hoi_core.catalog.results import STATUSES
 from hoi_core.media.mp4 import write_mp4
 from hoi_core.media.video import Timeline
 from hoi_core.recipe import Recipe, Stage
-from hoi_core.store import home, locate
+from hoi_core.render.model import Model
+from hoi_core.store import copy_file, home, locate
 from hoi_core.training.loop import Report
 
 log = logging.getLogger(__name__)
@@ -109,6 +115,37 @@ class Run:
             self._client.update_run(self.id, status)
         else:
             self._client.set_terminated(self.id, status)
+
+
+class CatalogRun:
+    """One run of `hoi catalog`. Runs on one folder share the tag `catalog`."""
+
+    def __init__(self, model: Model, out: UPath) -> None:
+        self._client, experiment = connect()
+        tags = {"stage": "catalog", "catalog": str(out), "code_version": _code_version()}
+        self._id, self._out = (
+            self._client.create_run(experiment, run_name=f"catalog {out.name}", tags=tags).info.run_id,
+            out,
+        )
+        self._client.log_batch(self._id, params=[Param("model", model.name), Param("model_digest", model.digest)])
+        self._client.log_dict(self._id, model.recipe.model_dump(mode="json"), "recipe.yaml")
+
+    @_survives_an_outage
+    def finish(self, status: str, rows: list[dict[str, Any]], rendered: list[str]) -> None:
+        """Counts are of the whole catalog; time and scores are of the pairs that this run `rendered`."""
+        outputs = {f"{name}.mp4" for name in rendered}
+        own = [row for row in rows if row.get("output") in outputs]
+        counts = Counter(row["status"] for row in rows)
+        figures: dict[str, float] = {f"pairs_{name}": counts[name] for name in STATUSES}
+        figures |= {"pairs_rendered": len(own), "pairs_flagged": sum(bool(row.get("flags")) for row in rows)}
+        figures["gpu_hours"] = sum(row["gpu_seconds"] for row in own) / 3600
+        figures |= {name: fmean(row[name] for row in own) for name in ("product_score", "leftover", "flicker") if own}
+        now = round(1000 * time.time())
+        self._client.log_batch(self._id, [Metric(name, value, now, 0) for name, value in figures.items()])
+        with tempfile.TemporaryDirectory() as folder:
+            copy_file(self._out / RESULTS, locate(folder) / RESULTS)
+            self._client.log_artifacts(self._id, folder)
+        self._client.set_terminated(self._id, status)
 
 
 def _flat(fields: dict[str, Any], stage: Stage, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -65,8 +65,9 @@ def _refusal(manifest: Manifest) -> str | None:
 def _work_through(rows: list[VideoRow], workspace: Workspace, ledger: Ledger, finished: list[Item]) -> None:
     """Adds an item for each row to `finished`."""
     # Ray takes seconds to import, and many reruns need none.
+    from hoi_pipelines.parcels import stream
     from hoi_pipelines.resources import can_grow, live_nodes
-    from hoi_pipelines.streaming import TRIES, stream
+    from hoi_pipelines.streaming import TRIES
 
     waiting, run, saved = {row.id: row for row in rows}, uuid.uuid4().hex, time.monotonic()
     with ray_session():

@@ -1,0 +1,118 @@
+"""A catalog's folder: the results, and under `_catalog` the record of how each was made."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from pydantic import BaseModel
+from upath import UPath
+
+from hoi_core.catalog.pairs import STATE, file_name
+from hoi_core.listing import REQUESTS_AT_ONCE, files_under, remove_folder, sizes_under
+from hoi_core.render.chunks import Outcome
+from hoi_core.store import read_json, write_json
+
+VERSION = 1
+
+
+class Origin(BaseModel):
+    """What a result is made from."""
+
+    video_id: str
+    product_id: str
+    inputs_hash: str  # covers both files, their rows' settings and the seed
+    video_sha256: str
+    image_sha256: str
+    seed: int
+    model: str
+    model_digest: str
+    flops: float = 0  # as estimated, so that later estimates can go by measured time
+
+
+class Record(BaseModel):
+    """Written just before its result appears. It counts if a file of the outcome's size is there."""
+
+    origin: Origin
+    outcome: Outcome
+    finished_at: datetime
+
+
+class Failure(BaseModel):
+    inputs_hash: str
+    model_digest: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Pairs go by `Pair.name`."""
+
+    root: UPath
+
+    @property
+    def state(self) -> UPath:
+        return self.root / STATE
+
+    def result(self, name: str) -> UPath:
+        return self.root / f"{name}.mp4"
+
+    def preview(self, name: str) -> UPath:
+        return self.state / "previews" / f"{name}.jpg"
+
+    def work(self, name: str) -> UPath:
+        return self.state / "work" / name
+
+    def candidates(self, video_id: str) -> UPath:
+        return self.state / "candidates" / f"{file_name(video_id)}.png"
+
+    def record_path(self, name: str) -> UPath:
+        return self.state / "records" / f"{name}.json"
+
+    def record(self, name: str) -> Record:
+        return Record(**read_json(self.record_path(name), "catalog record", VERSION))
+
+    def records(self) -> dict[str, Record]:
+        names = [name.removesuffix(".json") for name in files_under(self.state / "records") if name.endswith(".json")]
+        with ThreadPoolExecutor(1 if isinstance(self.root, Path) else REQUESTS_AT_ONCE) as pool:
+            return dict(zip(names, pool.map(self.record, names), strict=True))
+
+    def save_record(self, name: str, record: Record) -> None:
+        write_json(self.record_path(name), {"version": VERSION, **record.model_dump(mode="json")})
+
+    def sizes(self) -> dict[str, int]:
+        """Of the results that are there."""
+        return {
+            name.removesuffix(".mp4"): size for name, size in sizes_under(self.root).items() if name.endswith(".mp4")
+        }
+
+    def failures(self) -> dict[str, Failure]:
+        path = self.state / "failures.json"
+        stored = read_json(path, "catalog", VERSION)["pairs"] if path.exists() else {}
+        return {name: Failure(**failure) for name, failure in stored.items()}
+
+    def save_failures(self, failures: dict[str, Failure]) -> None:
+        pairs = {name: failure.model_dump() for name, failure in failures.items()}
+        write_json(self.state / "failures.json", {"version": VERSION, "pairs": pairs})
+
+    def remove(self, name: str) -> None:
+        """The record goes last, so that an interrupted removal is taken up again."""
+        for path in (self.result(name), self.preview(name), self.record_path(name)):
+            path.unlink(missing_ok=True)
+        if isinstance(self.root, Path):
+            with suppress(OSError):  # it has other results
+                self.result(name).parent.rmdir()
+
+    def remove_partial_files(self) -> None:
+        """What a killed worker was writing."""
+        if not isinstance(self.root, Path):
+            return
+        for name in files_under(self.root):
+            if re.search(r"(^|/)\.[0-9a-f]{32}\.partial$", name) and not name.startswith(f"{STATE}/cache/"):
+                (self.root / name).unlink(missing_ok=True)
+
+    def remove_work_but(self, names: set[str]) -> None:
+        for name in {"/".join(path.split("/")[:2]) for path in files_under(self.state / "work")} - names:
+            remove_folder(self.work(name))

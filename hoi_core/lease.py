@@ -1,0 +1,67 @@
+"""Keeps two runs out of one folder, where they would do the same work twice."""
+
+import logging
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from upath import UPath
+
+from hoi_core.errors import InputError
+
+log = logging.getLogger(__name__)
+BEAT_SECONDS, BEATS_MISSED = 5.0, 4
+
+
+@contextmanager
+def lease(path: UPath, refusal: str) -> Iterator[None]:
+    """A holder that is killed loses it: at once on a file system, and after some seconds on an object store."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not isinstance(path, Path):
+        with _by_heartbeat(path, refusal):
+            yield
+        return
+    try:
+        held = FileLock(path).acquire(timeout=0)
+    except Timeout:
+        raise InputError(refusal) from None
+    with held:
+        yield
+
+
+@contextmanager
+def _by_heartbeat(path: UPath, refusal: str) -> Iterator[None]:
+    holder, ended = uuid.uuid4().hex, threading.Event()
+
+    def read() -> str | None:
+        path.fs.invalidate_cache()
+        with suppress(FileNotFoundError):
+            return str(path.fs.cat_file(path.path).decode())
+        return None
+
+    def beat() -> None:
+        while not ended.wait(BEAT_SECONDS):
+            try:
+                path.write_text(f"{holder} {time.time()}")
+            except Exception as error:  # the work itself will say if the store stays down
+                log.warning("cannot renew %s: %s", path, error)
+
+    for _ in range(BEATS_MISSED if (seen := read()) else 0):
+        time.sleep(BEAT_SECONDS)
+        if read() not in (seen, None):
+            raise InputError(refusal)
+    path.write_text(holder)
+    time.sleep(BEAT_SECONDS / 5)  # of two that start together, the later writer wins
+    if read() != holder:
+        raise InputError(refusal)
+    (heart := threading.Thread(target=beat, daemon=True)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        heart.join()
+        path.unlink(missing_ok=True)

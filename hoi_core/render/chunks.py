@@ -1,0 +1,105 @@
+"""The CPU's part of an order: paste back or draft, check and encode a chunk; then join the chunks, with the sound."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pydantic import BaseModel
+from upath import UPath
+
+from hoi_core.arrays import Frame
+from hoi_core.errors import InputError
+from hoi_core.layout.paste import paste_back
+from hoi_core.listing import remembered_digest
+from hoi_core.media.mp4 import Sound, join_mp4, write_mp4
+from hoi_core.metrics.checks import Checker, Scores
+from hoi_core.render.draft import DraftRenderer
+from hoi_core.render.order import VERSION, Tasks
+from hoi_core.render.patches import Patches
+from hoi_core.reports.thumbnail import write_preview
+from hoi_core.store import locate, read_json, staged, write_json
+
+
+class ChunkNote(BaseModel):
+    seconds: float
+    gpu_seconds: float  # of the steps that begin in it
+    scores: Scores | None
+
+
+class Outcome(BaseModel):
+    frames: int
+    seconds: float  # of all workers, without tracking
+    gpu_seconds: float  # the DiTs' part of that, on whatever they ran on
+    scores: Scores | None  # each check's worst over the chunks
+    worst_at: float  # seconds into the result
+    size: int  # bytes
+
+
+def encode_chunk(tasks: Tasks, chunk: range) -> None:
+    """Its steps must be stored."""
+    if tasks.chunk_path(chunk).exists():
+        return
+    began, video, step_seconds = time.monotonic(), tasks.video, list[float]()
+    frames, checker = video.frames(span=chunk), None
+    if tasks.is_edited(chunk):
+        checker = Checker(tasks.layout, tasks.survey.boxes.cover, tasks.masks(tasks.order.video.track))
+        frames = _checked(tasks, chunk, edited(tasks, chunk, step_seconds), checker)
+    path, crf = tasks.chunk_path(chunk, "clip"), tasks.recipe.rendering.crf
+    write_mp4(path, frames, video.timeline, video.colour, crf=crf, threads=1, span=chunk)
+    note = ChunkNote(
+        seconds=time.monotonic() - began, gpu_seconds=sum(step_seconds), scores=checker.scores if checker else None
+    )
+    write_json(tasks.chunk_path(chunk), {"version": VERSION, **note.model_dump()})
+
+
+def edited(tasks: Tasks, frames: range, step_seconds: list[float]) -> Iterator[tuple[Frame, Frame]]:
+    """Each source frame with its result. Adds the time of the steps that begin in `frames` to `step_seconds`."""
+    keys, layout, sources = tasks.order.video, tasks.layout, tasks.video.frames(span=frames)
+    if tasks.order.renderer == "draft":
+        assert keys.fingers
+        draft = DraftRenderer(tasks.masks(keys.track), tasks.masks(keys.fingers), tasks.survey.boxes, tasks.recipe.hole)
+        yield from ((source, draft.draw(source, index, layout)) for index, source in zip(frames, sources, strict=True))
+    for step in tasks.steps_of_chunk(frames):
+        patches = Patches(tasks.step_path(step))
+        step_seconds.append(patches.seconds * (step.made.start in frames))
+        for index in range(max(step.made.start, frames.start), min(step.made.stop, frames.stop)):
+            source = next(sources)
+            yield source, paste_back(source, patches[index - step.made.start], step.view, layout.holes, index)
+
+
+def _checked(tasks: Tasks, chunk: range, pairs: Iterator[tuple[Frame, Frame]], checker: Checker) -> Iterator[Frame]:
+    for index, (source, result) in zip(chunk, pairs, strict=True):
+        checker.see(index, source, result)
+        if index == _middle(chunk):
+            write_preview(tasks.chunk_path(chunk, "jpg"), source, result, tasks.layout, index)
+        yield result
+
+
+def _middle(chunk: range) -> int:
+    return chunk[len(chunk) // 2]
+
+
+@contextmanager
+def joined(tasks: Tasks, out: UPath, sound: Sound | None) -> Iterator[tuple[Outcome, UPath]]:
+    """Yields the outcome and the preview of the worst chunk. `out` appears when the block ends."""
+    began, order, video, chunks = time.monotonic(), tasks.order, tasks.video, tasks.all_chunks
+    if remembered_digest(video.path, "video", locate(order.cache)) != order.video.content:
+        tasks.discard()
+        raise InputError(f"video {video.path} changed while it was rendered")
+    notes = {chunk: ChunkNote(**read_json(tasks.chunk_path(chunk), "chunk", VERSION)) for chunk in chunks}
+    scored = {chunk: note.scores for chunk, note in notes.items() if note.scores}
+    worst = max(scored, key=lambda chunk: scored[chunk].risk, default=chunks[0])
+    made_by = {"dits": f"both DiTs, model {order.model}", "draft": "draft, no model"}.get(order.renderer)
+    comment = f"Synthetically edited by idit-hoi ({made_by}, seed {order.seed})" if made_by else ""
+    with staged(out) as partial:
+        join_mp4(partial, [tasks.chunk_path(chunk, "clip") for chunk in chunks], video.timeline, sound, comment)
+        gpu_seconds = sum(note.gpu_seconds for note in notes.values())
+        outcome = Outcome(
+            frames=len(video),
+            seconds=gpu_seconds + sum(note.seconds for note in notes.values()) + time.monotonic() - began,
+            gpu_seconds=gpu_seconds,
+            scores=Scores.worst(list(scored.values())) if scored else None,
+            worst_at=float(video.timeline.stamps[_middle(worst)] * video.timeline.time_base),
+            size=partial.stat().st_size,
+        )
+        yield outcome, tasks.chunk_path(worst, "jpg")

@@ -1,0 +1,133 @@
+"""One video with one product, as tasks that any worker can do, and that leave their results in a folder.
+
+The frames fall into pieces: each appearance of the object, and each gap between two. Pieces are independent. The DiTs
+take an appearance in steps (`windows.py`); each piece is then encoded in chunks, and those are joined (`chunks.py`).
+"""
+
+import math
+from functools import cached_property, lru_cache
+from itertools import pairwise
+from typing import Literal, TypeAlias
+
+from pydantic import BaseModel, ConfigDict
+from upath import UPath
+
+from hoi_core.layout.box_track import BoxTrack
+from hoi_core.layout.keep import Keep
+from hoi_core.layout.plan import Layout, plan_swap
+from hoi_core.listing import files_under, remove_folder
+from hoi_core.media.video import Video
+from hoi_core.recipe import Recipe
+from hoi_core.render.prepared import Prepared, ProductKeys, VideoKeys
+from hoi_core.render.steps import Step, plan_steps
+from hoi_core.store import fingerprint, locate
+from hoi_core.tracking.track import StoredMasks
+
+VERSION = 1
+Renderer: TypeAlias = Literal["dits", "draft", "source"]  # the last changes nothing, so that a browser can play it
+
+
+class Order(BaseModel):
+    """All that a worker needs besides the recipe. The inputs are in the cache already."""
+
+    model_config = ConfigDict(frozen=True)
+
+    video: VideoKeys
+    product: ProductKeys
+    scale: float
+    rotate: float
+    seed: int
+    renderer: Renderer
+    model: str  # its digest
+    cache: str
+    work: str  # the folder under which orders keep their unfinished work
+
+    @property
+    def key(self) -> str:
+        return fingerprint(VERSION, self.model_dump(exclude={"video": {"url"}, "cache": True, "work": True}))
+
+    @property
+    def folder(self) -> UPath:
+        return locate(self.work) / self.key
+
+
+def pieces_of(boxes: BoxTrack) -> list[range]:
+    edges = {0, len(boxes.steady), *(edge for frames in boxes.appearances for edge in (frames.start, frames.stop))}
+    return [range(start, stop) for start, stop in pairwise(sorted(edges))]
+
+
+def chunks_of(piece: range, recipe: Recipe) -> list[range]:
+    count = math.ceil(len(piece) / recipe.rendering.chunk)
+    edges = [piece.start + len(piece) * number // count for number in range(count + 1)]
+    return [range(start, stop) for start, stop in pairwise(edges)]
+
+
+class Tasks:
+    """An order's steps and chunks, and which of them are stored."""
+
+    def __init__(self, order: Order, recipe: Recipe) -> None:
+        self.order, self.recipe, self.folder = order, recipe, order.folder
+        self.prepared = Prepared(locate(order.cache))
+        self.survey = self.prepared.survey(order.video)
+        self.pieces = pieces_of(self.survey.boxes)
+        self._steps: dict[range, list[Step]] = {}
+
+    @cached_property
+    def video(self) -> Video:
+        keys = self.order.video
+        return Video(locate(keys.url), keys.start, keys.end, index=self.prepared.index(keys))
+
+    @cached_property
+    def layout(self) -> Layout:
+        order, survey, kept = self.order, self.survey, self.order.video.keep
+        faces = survey.faces if self.recipe.hole.keep_faces else survey.faces[:, :0]
+        keep = Keep(faces, self.masks(kept).__getitem__ if kept else None)
+        product = self.prepared.product(order.product)
+        return plan_swap(survey.boxes, product, survey.shape, self.recipe, order.scale, order.rotate, keep)
+
+    def masks(self, key: str) -> StoredMasks:
+        return StoredMasks(self.prepared.cache, key)
+
+    def is_edited(self, frames: range) -> bool:
+        return self.order.renderer != "source" and bool(self.survey.boxes.present[frames.start])
+
+    def steps(self, piece: range) -> list[Step]:
+        if piece not in self._steps:
+            has_any = self.order.renderer == "dits" and self.is_edited(piece)
+            self._steps[piece] = plan_steps(piece, self.layout.holes, self.recipe.views) if has_any else []
+        return self._steps[piece]
+
+    @cached_property
+    def all_chunks(self) -> list[range]:
+        return [chunk for piece in self.pieces for chunk in chunks_of(piece, self.recipe)]
+
+    def steps_of_chunk(self, chunk: range) -> list[Step]:
+        steps = self.steps(next(piece for piece in self.pieces if chunk.start in piece))
+        return [step for step in steps if step.made.start < chunk.stop and chunk.start < step.made.stop]
+
+    def step_path(self, step: Step) -> UPath:
+        view = fingerprint(step.view.x, step.view.y, step.view.width, step.view.height, step.view.size)[:8]
+        return self.folder / f"window-{step.made.start:08}-{step.made.stop:08}-{view}.parquet"
+
+    def chunk_path(self, chunk: range, suffix: str = "json") -> UPath:
+        """The JSON file is written last, and makes a chunk count."""
+        return self.folder / f"chunk-{chunk.start:08}-{chunk.stop:08}.{suffix}"
+
+    def stored(self) -> set[str]:
+        return set(files_under(self.folder))
+
+    def open_steps(self, piece: range, stored: set[str]) -> list[Step]:
+        return [step for step in self.steps(piece) if self.step_path(step).name not in stored]
+
+    def open_chunks(self, chunks: list[range], stored: set[str]) -> list[range]:
+        return [chunk for chunk in chunks if self.chunk_path(chunk).name not in stored]
+
+    def discard(self) -> None:
+        remove_folder(self.folder)
+
+
+class Desk:
+    """A worker's tasks of the orders that it met last."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.tasks = lru_cache(maxsize=8)(lambda order: Tasks(order, recipe))

@@ -1,0 +1,132 @@
+"""A job: what was asked, how far it is, and its file in the store."""
+
+import re
+import secrets
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from typing import Annotated, Literal, TypeAlias
+
+from pydantic import BaseModel, ConfigDict, Field
+from upath import UPath
+
+from hoi_core.listing import REQUESTS_AT_ONCE, files_under
+from hoi_core.media.tables import ProductRow, Scale, Seed, VideoRow
+from hoi_core.metrics.checks import Scores
+from hoi_core.render.order import Renderer
+from hoi_core.service.settings import Settings
+from hoi_core.store import read_json, write_json
+from hoi_core.tracking.target import Box
+
+VERSION = 1
+Kind: TypeAlias = Literal["result", "draft", "keyframe", "source"]
+Status: TypeAlias = Literal["queued", "running", "done", "failed", "cancelled", "expired"]
+File = Annotated[str, Field(max_length=4096, description="An upload's id, or a URL under an allowed folder.")]
+Words = Annotated[str, Field(max_length=1000)]
+Seconds = Annotated[float, Field(ge=0, le=1e9)]
+
+
+class JobRequest(BaseModel):
+    """The fields are those of `hoi reenact`."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    video: File
+    product: File
+    kind: Kind = Field("result", description="`keyframe` is one picture; `source` is the video as it was, as MP4.")
+    box: Box | None = None
+    point: tuple[float, float] | None = None
+    text: Words | None = None
+    mask: File | None = None
+    at: Seconds | None = None
+    start: Seconds = 0.0
+    end: Seconds | None = None
+    fingers: File | None = None
+    keep_mask: File | None = None
+    product_box: Box | None = None
+    product_mask: File | None = None
+    scale: Scale = 1.0
+    rotate: float = 0.0
+    seed: Seed = 0
+    label: Words = Field("", description="Yours; the page shows it.")
+
+
+class Verdict(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    verdict: Literal["approved", "rejected"]
+    note: Words = ""
+
+
+class Job(BaseModel):
+    id: str
+    request: JobRequest
+    status: Status = "queued"
+    progress: float = Field(0, description="From 0 to 1. It stays at 0 while the object is tracked.")
+    reason: str | None = None
+    created_at: datetime
+    finished_at: datetime | None = None
+    expires_at: datetime | None = None
+    renderer: Renderer | None = None
+    model_digest: str | None = None
+    frames: int | None = None
+    gpu_seconds: float | None = None
+    scores: Scores | None = None
+    flags: list[str] = []
+    verdict: Verdict | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self.status in ("queued", "running")
+
+
+class StoredJob(Job):
+    """With what clients are not shown."""
+
+    video: VideoRow
+    product: ProductRow
+    is_short: bool
+    idempotency: str | None = None  # the key's hash
+
+
+def new_id(prefix: str) -> str:
+    """Ids sort by time, and cannot be guessed."""
+    return f"{prefix}-{time.time_ns() // 1000:014x}{secrets.token_hex(10)}"
+
+
+def made_at(name: str, prefix: str) -> float | None:
+    """Seconds since 1970; None if `name` is no such id."""
+    match = re.fullmatch(rf"{prefix}-([0-9a-f]{{14}})[0-9a-f]{{20}}", name)
+    return int(match[1], 16) / 1e6 if match else None
+
+
+def open_store(settings: Settings) -> None:
+    """Refuses a store of a later release, and shows that this one can be written."""
+    if settings.marker.exists():
+        read_json(settings.marker, "service store", VERSION)
+    write_json(settings.marker, {"version": VERSION})
+
+
+class JobFiles:
+    """Expired jobs lie apart, so that a start does not read them. They keep their verdicts."""
+
+    def __init__(self, store: UPath) -> None:
+        self._live, self._expired = store / "jobs", store / "expired"
+
+    def load(self) -> list[StoredJob]:
+        paths = [self._live / name for name in sorted(files_under(self._live)) if name.endswith(".json")]
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+            return list(pool.map(_read, paths))
+
+    def expired(self, job_id: str) -> StoredJob | None:
+        return _read(path) if made_at(job_id, "job") and (path := self._expired / f"{job_id}.json").exists() else None
+
+    def save(self, job: StoredJob) -> None:
+        folder = self._expired if job.status == "expired" else self._live
+        write_json(folder / f"{job.id}.json", {"version": VERSION, **job.model_dump(mode="json")})
+        if job.status == "expired":
+            (self._live / f"{job.id}.json").unlink(missing_ok=True)
+
+
+def _read(path: UPath) -> StoredJob:
+    return StoredJob(**read_json(path, "job", VERSION))

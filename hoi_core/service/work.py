@@ -1,0 +1,126 @@
+"""What the service's workers do: the same tasks as a catalog's. Each may be done twice without harm."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+from PIL import Image
+
+from hoi_core.errors import is_systemic, reading_input, reason_of
+from hoi_core.media.sound import Sound
+from hoi_core.render.chunks import Outcome, edited, encode_chunk, joined
+from hoi_core.render.inputs import Inputs
+from hoi_core.render.model import Model
+from hoi_core.render.order import VERSION, Desk, Order, Renderer, Tasks, chunks_of
+from hoi_core.render.steps import Step
+from hoi_core.render.windows import WindowWorker
+from hoi_core.service.jobs import StoredJob
+from hoi_core.service.settings import Settings
+from hoi_core.store import copy_file, read_json, staged, write_json
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Trouble:
+    """An error as a value, since its class may not survive the way between processes."""
+
+    reason: str
+    may_pass: bool
+
+
+@dataclass(frozen=True)
+class Todo:
+    order: Order
+    pieces: list[tuple[list[Step], list[range]]]  # the steps and chunks of each that are not stored yet
+    tasks: int  # with the stored ones
+
+
+def _reporting(task: Callable[Arguments, Result]) -> Callable[Arguments, Result | Trouble]:
+    @wraps(task)
+    def reported(*arguments: Arguments.args, **named: Arguments.kwargs) -> Result | Trouble:
+        try:
+            return task(*arguments, **named)
+        except Exception as error:
+            return Trouble(reason_of(error), is_systemic(error))
+
+    return reported
+
+
+class Preparer:
+    def __init__(self, model: Model, settings: Settings, device: str) -> None:
+        self._model, self._settings = model, settings
+        self._inputs = Inputs(model.recipe.tracking, settings.cache, device)
+
+    @_reporting
+    def prepare(self, job: StoredJob) -> Todo:
+        inputs, kind, recipe = self._inputs, job.request.kind, self._model.recipe
+        model = Model.of("draft", recipe) if kind in ("draft", "source") else self._model
+        renderer: Renderer = "source" if kind == "source" else model.renderer
+        with reading_input():
+            video, product = inputs.name_video(job.video, renderer == "draft"), inputs.name_product(job.product)
+        inputs.prepare_product(job.product, product)
+        inputs.prepare_video(job.video, video, self._settings.picture(job.id))
+        order = Order(
+            video=video,
+            product=product,
+            scale=job.product.scale,
+            rotate=job.product.rotate,
+            seed=job.request.seed,
+            renderer=renderer,
+            model=model.digest,
+            cache=str(inputs.cache),
+            work=str(self._settings.work(job.id)),
+        )
+        tasks = Tasks(order, recipe)
+        if kind == "keyframe":
+            return Todo(order, [(tasks.steps(tasks.layout.appearances[0])[:1], [])], 1)
+        stored = tasks.stored()
+        pieces = [
+            (tasks.open_steps(piece, stored), tasks.open_chunks(chunks_of(piece, recipe), stored))
+            for piece in tasks.pieces
+        ]
+        return Todo(order, pieces, sum(len(tasks.steps(piece)) for piece in tasks.pieces) + len(tasks.all_chunks))
+
+
+class Painter:
+    def __init__(self, model: Model, device: str) -> None:
+        self._worker, self._desk = WindowWorker(model, device), Desk(model.recipe)
+
+    def render(self, batch: list[tuple[Order, Step]]) -> list[Trouble | None]:
+        """One job's trouble is kept from the others in its batch."""
+        if (trouble := self._render(batch)) and len(batch) > 1:
+            return [self._render([one]) for one in batch]
+        return [trouble] * len(batch)
+
+    @_reporting
+    def _render(self, batch: list[tuple[Order, Step]]) -> None:
+        self._worker.render([(self._desk.tasks(order), step) for order, step in batch])
+
+
+class Finisher:
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self._settings, self._desk = settings, Desk(model.recipe)
+
+    @_reporting
+    def encode(self, order: Order, chunk: range) -> None:
+        encode_chunk(self._desk.tasks(order), chunk)
+
+    @_reporting
+    def finish(self, job: StoredJob, order: Order) -> Outcome | None:
+        """None for a key frame. A result that is there already, from before a crash, is not written again."""
+        tasks, result, picture = self._desk.tasks(order), self._settings.result(job.id), self._settings.picture(job.id)
+        if job.request.kind == "keyframe":
+            ((_, frame),) = edited(tasks, tasks.layout.appearances[0][:1], [])
+            with staged(picture) as partial:
+                Image.fromarray(frame).save(partial, "JPEG", quality=95)
+            return None
+        if (note := tasks.folder / "outcome.json").exists() and result.exists():
+            return Outcome(**read_json(note, "outcome", VERSION))
+        with joined(tasks, result, Sound.of(tasks.video)) as (outcome, preview):
+            if outcome.scores:
+                copy_file(preview, picture)
+            write_json(note, {"version": VERSION, **outcome.model_dump()})
+        return outcome

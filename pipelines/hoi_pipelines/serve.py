@@ -1,0 +1,175 @@
+"""`hoi serve`: the API and three pools of workers as Ray Serve deployments."""
+
+import asyncio
+import logging
+import socket
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import ray
+from fastapi import FastAPI
+from ray import serve
+from ray.exceptions import RayActorError, RayError
+from ray.serve.exceptions import RayServeException
+
+from hoi_core.errors import InputError, RunFailed
+from hoi_core.lease import lease
+from hoi_core.render.model import Model
+from hoi_core.render.order import Order
+from hoi_core.render.steps import Step
+from hoi_core.service.api import build_api
+from hoi_core.service.jobs import open_store
+from hoi_core.service.office import Office
+from hoi_core.service.runner import WorkerLost, Workers
+from hoi_core.service.settings import Settings
+from hoi_core.service.work import Finisher, Painter, Preparer, Trouble
+from hoi_core.store import fingerprint
+from hoi_pipelines.pools import Pool, rendering_pools
+from hoi_pipelines.resources import can_grow, live_nodes
+from hoi_pipelines.runtime import is_embedded, ray_session
+
+log = logging.getLogger(__name__)
+TRACKING_THREADS = 3
+QUIET = {"log_level": "WARNING", "enable_access_log": False}
+# A replica that loads 60 GB is slow to answer, and one that is scaled down may finish its window.
+PATIENCE = {"health_check_timeout_s": 300, "graceful_shutdown_timeout_s": 600, "graceful_shutdown_wait_loop_s": 0.5}
+
+
+def run_service(model: Model, settings: Settings, host: str, port: int, announce: Callable[[str], None]) -> None:
+    """Until it is interrupted."""
+    name = f"hoi-{fingerprint(str(settings.store))[:8]}"
+    with lease(settings.store / "lease", f"another service is using {settings.store}"):
+        open_store(settings)
+        _check_address(host, port)
+        with ray_session():
+            pools = rendering_pools(model.recipe, bool(model.bundle), live_nodes(), can_grow, is_service=True)
+            http = {"host": host, "port": port}
+            serve.start(proxy_location="HeadOnly", http_options=http, logging_config=QUIET)
+            serve.delete(name)  # left by a command that was killed; two would both write the jobs
+            try:
+                try:
+                    serve.run(application(model, settings, pools), name=name, logging_config=QUIET)
+                except (RuntimeError, RayServeException) as error:
+                    raise RunFailed(f"the service did not start: {str(error).strip().splitlines()[-1]}") from error
+                announce(f"http://{f'[{host}]' if ':' in host else host}:{port}")
+                while name in serve.status().applications:
+                    time.sleep(5)
+                raise RunFailed("the service was deleted from the cluster")
+            except KeyboardInterrupt:
+                log.info("stopping; unfinished jobs go on at the next start")
+            finally:
+                serve.delete(name, _blocking=False)
+
+
+def application(model: Model, settings: Settings, pools: dict[str, Pool]) -> Any:
+    wish = model.recipe.rendering
+
+    def deployed(replica: type, pool: Pool, slots: int, idle: int, *arguments: Any) -> Any:
+        scaling = {"min_replicas": min(idle, pool.count), "max_replicas": pool.count, "target_ongoing_requests": 1}
+        return serve.deployment(
+            replica,
+            ray_actor_options={"num_cpus": pool.share.cpus, "num_gpus": pool.share.gpus},
+            max_ongoing_requests=slots,
+            autoscaling_config=scaling | {"initial_replicas": 1, "upscale_delay_s": 10, "downscale_delay_s": 600},
+            **PATIENCE,
+        ).bind(model, *arguments)
+
+    inputs, render, encode = pools["inputs"], pools.get("render"), pools["encode"]
+    handles = (
+        deployed(Tracker, inputs, TRACKING_THREADS, 1, settings, inputs.share.device),
+        render and deployed(Renderer, render, wish.batch, wish.idle_workers, render.share.device),
+        deployed(Encoder, encode, 1, 1, settings),
+    )
+    slots = (TRACKING_THREADS * inputs.count, wish.batch * (render.count if render else 1), encode.count)
+    # One replica, since it alone writes the jobs. If it dies, Serve starts another, which reads them back.
+    api = serve.deployment(
+        serve.ingress()(Api), name="Api", ray_actor_options={"num_cpus": 0}, max_ongoing_requests=1000
+    )
+    return api.options(graceful_shutdown_timeout_s=5).bind(model, settings, slots, *handles)
+
+
+class Api:
+    def __init__(self, model: Model, settings: Settings, slots: tuple[int, int, int], *handles: Any) -> None:
+        _listen_on_this_node_only()
+        tracker, renderer, encoder = handles
+        methods = ((tracker, "prepare"), (renderer, "render"), (encoder, "encode"), (encoder, "finish"))
+        prepare, render, encode, finish = (partial(_call, handle, method) for handle, method in methods)
+        self._api = build_api(Office(settings, Workers(prepare, render, encode, finish, *slots)), model)
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return self._api
+
+
+async def _call(handle: Any, method: str, *arguments: Any) -> Any:
+    try:
+        return await getattr(handle, method).remote(*arguments)
+    except RayActorError as error:
+        raise WorkerLost from error
+    except (RayError, RayServeException) as error:
+        return Trouble(f"Ray Serve: {str(error).strip().splitlines()[-1]}", may_pass=True)
+
+
+class Tracker:
+    def __init__(self, model: Model, settings: Settings, device: str) -> None:
+        _listen_on_this_node_only()
+        self._preparer = Preparer(model, settings, device)
+
+    async def prepare(self, *arguments: Any) -> Any:
+        return await _in_a_thread(self._preparer.prepare, *arguments)
+
+
+class Renderer:
+    def __init__(self, model: Model, device: str) -> None:
+        _listen_on_this_node_only()
+        self._painter = Painter(model, device)
+        self._render.set_max_batch_size(model.recipe.rendering.batch)
+
+    async def render(self, order: Order, step: Step) -> Trouble | None:
+        trouble: Trouble | None = await self._render((order, step))
+        return trouble
+
+    @serve.batch(max_batch_size=1, batch_wait_timeout_s=0.05)
+    async def _render(self, batch: list[tuple[Order, Step]]) -> Any:
+        return await _in_a_thread(self._painter.render, batch)
+
+
+class Encoder:
+    def __init__(self, model: Model, settings: Settings) -> None:
+        _listen_on_this_node_only()
+        self._finisher = Finisher(model, settings)
+
+    async def encode(self, *arguments: Any) -> Any:
+        return await _in_a_thread(self._finisher.encode, *arguments)
+
+    async def finish(self, *arguments: Any) -> Any:
+        return await _in_a_thread(self._finisher.finish, *arguments)
+
+
+async def _in_a_thread(task: Callable[..., Any], *arguments: Any) -> Any:
+    """A thread cannot be cancelled, so its request stays open as long as it runs, and Serve counts it."""
+    running = asyncio.ensure_future(asyncio.to_thread(task, *arguments))
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        await running
+        raise
+
+
+def _listen_on_this_node_only() -> None:
+    """Each replica opens a gRPC port on all interfaces, with no setting for it. The embedded node is on loopback."""
+    from ray._common.network_utils import build_address
+    from ray._common.tls_utils import add_port_to_grpc_server
+    from ray.serve._private import replica
+
+    address = build_address(ray.util.get_node_ip_address(), 0)
+    replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, address)
+
+
+def _check_address(host: str, port: int) -> None:
+    try:
+        if is_embedded():  # on a cluster, the address is the head node's
+            socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except (OSError, OverflowError) as error:
+        raise InputError(f"cannot listen on {host}:{port}: {error}") from error
