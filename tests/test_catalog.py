@@ -218,7 +218,7 @@ def test_after_sigkill_no_stored_window_is_made_again_and_the_result_is_the_same
         ("pairs.csv", "video_id,product_id\nplain,bad\nplain,bad", "the video 'plain' with the product 'bad' 2 times"),
         ("products.csv", "id,image\nTea,green.png\ntea,blue.png", "'Tea' and 'tea' would be one file"),
         ("products.csv", "id,image,scale\ntea,blue.png,0", "row 2: scale"),
-        ("products.csv", "id,photo\ntea,blue.png", "row 2: image"),
+        ("products.csv", "id,photo\ntea,blue.png", "no line names the columns id and image"),
     ],
 )
 def test_a_wrong_table_is_refused_before_any_work(root, capsys, table, content, cause):

@@ -4,7 +4,8 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime, time, timedelta
 from typing import Any
 
@@ -16,7 +17,6 @@ from hoi_core.media.workbooks import Unreadable, read_sheets
 
 Row = tuple[int, list[tuple[str, Any]]]  # its number in the file, and each cell under its column's name
 TIME_COLUMNS = ("at", "start", "end")
-NO_HEADER = "no line names the columns id and video"
 
 
 def as_text(cell: Any) -> str:
@@ -35,17 +35,30 @@ def as_text(cell: Any) -> str:
     return cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell).strip()
 
 
-def _is_header(cells: Iterable[Any]) -> bool:
-    return {"id", "video"} <= {as_text(cell).lower() for cell in cells}
+@dataclass(frozen=True)
+class Header:
+    """How a table's header is known among titles and notes."""
+
+    required: tuple[str, ...]
+    synonyms: Mapping[str, str]
+
+    def column(self, name: str) -> str:
+        return self.synonyms.get(name.lower(), name.lower())
+
+    def is_in(self, cells: Iterable[Any]) -> bool:
+        return {self.column(as_text(cell)) for cell in cells}.issuperset(self.required)
+
+    def missing(self) -> ValueError:
+        return ValueError(f"no line names the columns {' and '.join(self.required)}")
 
 
-def _under_header(lines: Iterable[Sequence[Any]], header_number: int) -> Iterator[Row]:
+def _under_header(lines: Iterable[Sequence[Any]], header_number: int, known: Header) -> Iterator[Row]:
     lines = iter(lines)
     header = [as_text(name) for name in next(lines)]
     for number, cells in enumerate(lines, header_number + 1):
         if any(map(as_text, cells[len(header) :])):
             raise ValueError(f"row {number} has more cells than the header; a box needs quotes around it")
-        if not _is_header(cells):  # tables that were joined repeat it
+        if not known.is_in(cells):  # tables that were joined repeat it
             yield number, [(name, cell) for name, cell in zip(header, cells, strict=False) if name]
 
 
@@ -54,20 +67,20 @@ def _lines(content: bytes) -> list[str]:
     return list(io.StringIO(text.removeprefix("\ufeff"), newline=""))
 
 
-def _csv(content: bytes) -> Iterator[Row]:
-    """The header is the first line that names the columns id and video; it also shows the delimiter."""
+def _csv(content: bytes, header: Header) -> Iterator[Row]:
+    """The header is the first line that names the required columns; it also shows the delimiter."""
     lines = _lines(content)
     for skipped, line in enumerate(lines):
         for delimiter in ",;\t|":
-            if _is_header(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])):
+            if header.is_in(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])):
                 reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True, strict=True)
                 try:
-                    rows = _under_header(reader, skipped + 1)
+                    rows = _under_header(reader, skipped + 1, header)
                     yield from _with_decimal_points(list(rows)) if delimiter == ";" else rows
                 except csv.Error as error:
                     raise ValueError(f"line {skipped + reader.line_num} has a stray quote: {error}") from error
                 return
-    raise ValueError(NO_HEADER)
+    raise header.missing()
 
 
 def _with_decimal_points(rows: list[Row]) -> Iterator[Row]:
@@ -85,15 +98,15 @@ def _with_decimal_points(rows: list[Row]) -> Iterator[Row]:
         yield number, cells
 
 
-def _xlsx(content: bytes) -> Iterator[Row]:
+def _xlsx(content: bytes, header: Header) -> Iterator[Row]:
     for lines in read_sheets(content):
         for skipped, line in enumerate(lines):
-            if _is_header(line):
-                return _under_header(lines[skipped:], skipped + 1)
-    raise ValueError(NO_HEADER)
+            if header.is_in(line):
+                return _under_header(lines[skipped:], skipped + 1, header)
+    raise header.missing()
 
 
-def _json_lines(content: bytes) -> Iterator[Row]:
+def _json_lines(content: bytes, header: Header) -> Iterator[Row]:
     for number, line in enumerate(_lines(content), 1):
         try:
             row = json.loads(line) if line.strip() else {}
@@ -104,7 +117,7 @@ def _json_lines(content: bytes) -> Iterator[Row]:
         yield number, [(name.strip(), cell) for name, cell in row.items()]
 
 
-def _parquet(content: bytes) -> Iterator[Row]:
+def _parquet(content: bytes, header: Header) -> Iterator[Row]:
     try:
         rows = pq.ParquetFile(io.BytesIO(content)).read().to_pylist()
     except (OSError, pa.ArrowException) as error:
@@ -113,7 +126,7 @@ def _parquet(content: bytes) -> Iterator[Row]:
 
 
 # Each raises ValueError with the cause.
-READERS: dict[str, Callable[[bytes], Iterator[Row]]] = {
+READERS: dict[str, Callable[[bytes, Header], Iterator[Row]]] = {
     ".csv": _csv,
     ".tsv": _csv,
     ".txt": _csv,  # Excel's "Unicode Text"

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from upath import UPath
 
 from hoi_core.errors import InputError, explain
-from hoi_core.media.table_files import READERS, as_text
+from hoi_core.media.table_files import READERS, Header, as_text
 from hoi_core.media.workbooks import Unreadable
 from hoi_core.store import read_file
 
@@ -63,7 +63,7 @@ class Row(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False, frozen=True)
     paths: ClassVar[tuple[str, ...]] = ()  # columns that name files
     identity: ClassVar[tuple[str, ...]] = ("id",)  # columns that no two rows share
-    synonyms: ClassVar[dict[str, str]] = {}
+    header: ClassVar[Header]
 
     extra: dict[str, str] = Field(default_factory=dict)  # the table's other columns, under their names as typed
 
@@ -74,6 +74,7 @@ class Row(BaseModel):
 
 class VideoRow(Row):
     paths = ("video", "mask", "fingers", "keep_mask")
+    header = Header(("id", "video"), {})
 
     id: str
     video: str
@@ -98,6 +99,7 @@ class VideoRow(Row):
 
 class ProductRow(Row):
     paths = ("image", "mask")
+    header = Header(("id", "image"), {})
 
     id: str
     image: str
@@ -111,7 +113,7 @@ class PairRow(Row):
     """Ids of a video and a product. `scale` and `rotate` replace the product's own."""
 
     identity = ("video", "product")
-    synonyms: ClassVar[dict[str, str]] = {"video_id": "video", "product_id": "product"}
+    header = Header(identity, {"video_id": "video", "product_id": "product"})
 
     video: str
     product: str
@@ -133,7 +135,7 @@ def read_table(path: UPath, kind: type[AnyRow]) -> list[AnyRow]:
         raise InputError(f"{path} is not a table ({', '.join(TABLE_SUFFIXES)})")
     content = read_file(path, "table")
     try:
-        numbered = list(READERS[path.suffix.lower()](content))
+        numbered = list(READERS[path.suffix.lower()](content, kind.header))
     except ValueError as error:
         raise InputError(f"table {path} cannot be read: {error}") from error
     rows = []
@@ -159,7 +161,7 @@ def _row(kind: type[AnyRow], cells: list[tuple[str, Any]], folder: UPath) -> Any
     extra: dict[str, str] = {}
     seen: Counter[str] = Counter()
     for name, cell in cells:
-        column = kind.synonyms.get(name.lower(), name.lower())
+        column = kind.header.column(name)
         if column not in kind.model_fields or column == "extra":
             seen[name] += 1
             extra[name if seen[name] == 1 else f"{name} ({seen[name]})"] = as_text(cell)
