@@ -1,0 +1,67 @@
+"""A client of the service, and the service without Ray: the real API and workers, in threads of this process."""
+
+import asyncio
+import threading
+from contextlib import contextmanager
+from functools import partial
+
+import requests
+import uvicorn
+
+from hoi_core.service.api import build_api
+from hoi_core.service.jobs import open_store
+from hoi_core.service.office import Office
+from hoi_core.service.runner import Workers
+from hoi_core.service.settings import Settings
+from hoi_core.service.work import Finisher, Painter, Preparer
+from nodes import free_port, wait_for
+
+
+class Client(requests.Session):
+    def __init__(self, url, token=None):
+        super().__init__()
+        self.url, self.trust_env = url, False
+        if token:
+            self.headers["Authorization"] = f"Bearer {token}"
+
+    def request(self, method, path, **options):
+        return super().request(method, self.url + path, **{"timeout": 120} | options)
+
+    def upload(self, **paths):
+        return {name: self.post("/files", data=path.read_bytes()).json()["id"] for name, path in paths.items()}
+
+    def submit(self, **fields):
+        answer = self.post("/jobs", json=fields)
+        assert answer.status_code == 202, answer.text
+        return answer.json()["id"]
+
+    def job(self, job_id):
+        return self.get(f"/jobs/{job_id}").json()
+
+    def ended(self, job_id):
+        return wait_for(lambda: (job := self.job(job_id))["finished_at"] and job)
+
+
+@contextmanager
+def service(model, store, before_step=lambda order, step: None, **changes):
+    """One slot for each pool, and two for tracking."""
+    defaults = {"allowed": (), "max_upload_bytes": 10**6, "max_jobs": 20, "keep_hours": 1}
+    settings = Settings(store, store / "cache", **defaults | changes)
+    open_store(settings)
+    painter, finisher = model.bundle and Painter(model, "cpu"), Finisher(model, settings)
+
+    def render(order, step):
+        return before_step(order, step) or painter.render([(order, step)])[0]
+
+    methods = (Preparer(model, settings, "cpu").prepare, render, finisher.encode, finisher.finish)
+    workers = Workers(*(partial(asyncio.to_thread, method) for method in methods), 2, 1, 1)
+    port = free_port()
+    server = uvicorn.Server(uvicorn.Config(build_api(Office(settings, workers), model), port=port, log_level="error"))
+    (thread := threading.Thread(target=server.run, daemon=True)).start()
+    wait_for(lambda: server.started)
+    try:
+        with Client(f"http://127.0.0.1:{port}") as client:
+            yield client
+    finally:
+        server.should_exit = True
+        thread.join()
