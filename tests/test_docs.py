@@ -8,7 +8,7 @@ from typing import get_args
 import pytest
 from pydantic import BaseModel
 
-from hoi_core.media.tables import read_video_table
+from hoi_core.media.tables import ProductRow, read_table, read_video_table
 from hoi_core.recipe import Recipe, build_recipe, read_recipe
 from hoi_jobs.cli import build_parser
 from hoi_jobs.commands import BUILT_IN
@@ -39,6 +39,8 @@ def test_the_example_files_are_read(folder):
     (folder / "clips.csv").write_text(example("data.md", "csv"))
     (folder / "recipe.yaml").write_text(example("recipes.md", "yaml"))
     assert read_video_table(folder / "clips.csv")[0].box == (304, 122, 418, 386)
+    (folder / "products.csv").write_text(example("catalog.md", "csv"))
+    assert read_table(folder / "products.csv", ProductRow)[0].id == "00123"
     assert build_recipe(read_recipe(str(folder / "recipe.yaml"), BUILT_IN)).cluster.workers == 32
 
 

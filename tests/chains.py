@@ -1,0 +1,54 @@
+"""What ten chained windows do to a product: measured on studio scenes, which know where it truly is."""
+
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+from skimage.color import rgb2lab
+
+from hoi_core.layout.plan import plan_swap
+from hoi_core.layout.product import Product
+from hoi_core.media.fill import grow
+from hoi_core.render.steps import plan_steps
+from hoi_core.render.swap import swap_frames
+from hoi_core.studio.scene import FPS
+from hoi_core.studio.swaps import StudioSwap
+from hoi_core.tracking.boxes import fit_boxes
+
+WINDOWS, MAGENTA = 10, (255, 0, 255)
+
+
+class Chain(NamedTuple):
+    view_travel: float  # pixels
+    drift: float  # the largest delta E between the product's mean colour in the first window and in a later one
+    join_ratio: float  # the change across the joins, over that between the frames on either side of them
+    magenta: int  # pixels, when the old object was magenta and the product is green
+
+
+def measure_chain(renderer, number):
+    recipe = renderer.conditioner.recipe
+    stride = recipe.views.window - 1
+    swap = StudioSwap(number, 1 + WINDOWS * stride)
+    layout = swap.layout(recipe)
+    result, steps = swap.render(layout, renderer), plan_steps(layout.appearances[0], layout.holes, recipe.views)[1:]
+    assert len(steps) == WINDOWS
+    travel = np.ptp([(step.view.x, step.view.y) for step in steps], axis=0).max()
+
+    colours = np.array(
+        [rgb2lab(f[grow(shot.product, -2)]).mean(axis=0) for f, shot in zip(result, swap.truth, strict=True)]
+    )
+    by_window = colours[1:].reshape(WINDOWS, stride, 3).mean(axis=1)
+
+    in_hole = swap.holes(layout) > 0.5
+    changes = np.array(
+        [np.abs(a.astype(int) - b)[where].mean() for a, b, where in zip(result[1:], result, in_hole, strict=False)]
+    )
+    joins = stride * np.arange(1, WINDOWS)
+    ratio = changes[joins].mean() / np.mean([changes[joins - 1], changes[joins + 1]])
+
+    shots = list(swap.scene.film(Product(Image.new("RGBA", (90, 60), MAGENTA))))
+    green = Product(Image.new("RGBA", (40, 90), (0, 200, 0)))
+    layout = plan_swap(fit_boxes((shot.product for shot in shots), FPS), green, result.shape[1:3], recipe)
+    frames = swap_frames((shot.frame for shot in shots), layout, renderer)
+    left = sum(int((np.abs(frame.astype(int) - MAGENTA).sum(axis=-1) < 150).sum()) for frame in frames)
+    return Chain(float(travel), float(np.linalg.norm(by_window - by_window[0], axis=1).max()), float(ratio), left)
