@@ -3,6 +3,7 @@
 Each stage's folder is in the hub's layout: `transformer/`, and `vae/` and so on if it has them.
 """
 
+import platform
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -14,7 +15,7 @@ import torch
 from safetensors.torch import load_file
 from upath import UPath
 
-from hoi_core.errors import InputError
+from hoi_core.errors import InputError, ModelError
 from hoi_core.listing import sampled_digest, sizes_under
 from hoi_core.models.architecture import build_empty, transformer_class
 from hoi_core.models.conditioning import Conditioner
@@ -37,6 +38,9 @@ class Bundle:
     folder: UPath
     recipe: Recipe
     stages: dict[Stage, dict[str, Any]]  # where each DiT came from
+    fetch: Callable[[], Path] | None = (
+        None  # makes a copy on whichever machine calls it, if `folder` is only such a copy
+    )
 
     @classmethod
     def open(cls, folder: UPath) -> "Bundle":
@@ -77,7 +81,11 @@ class Bundle:
         return fingerprint(self.weights_digest, self.stages, self.recipe.model_dump(mode="json", exclude_defaults=True))
 
     def _on_this_machine(self) -> Path:
+        if self.fetch:
+            return self.fetch()
         if isinstance(self.folder, Path):
+            if not (self.folder / MARKER).exists():
+                raise ModelError(f"bundle {self.folder} is not on {platform.node()}: every node must see it")
             return self.folder
         return kept_copy(self.digest, partial(download_folder, self.folder))
 

@@ -20,11 +20,11 @@ BEAT_SECONDS, BEATS_MISSED = 5.0, 4
 @contextmanager
 def lease(path: UPath, refusal: str) -> Iterator[None]:
     """A holder that is killed loses it: at once on a file system, and after some seconds on an object store."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     if not isinstance(path, Path):
         with _by_heartbeat(path, refusal):
             yield
         return
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
         held = FileLock(path).acquire(timeout=0)
     except Timeout:
@@ -38,7 +38,6 @@ def _by_heartbeat(path: UPath, refusal: str) -> Iterator[None]:
     holder, ended = uuid.uuid4().hex, threading.Event()
 
     def read() -> str | None:
-        path.fs.invalidate_cache()
         with suppress(FileNotFoundError):
             return str(path.fs.cat_file(path.path).decode())
         return None

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -49,6 +50,14 @@ def remove_folder(folder: UPath) -> None:
     with suppress(FileNotFoundError):
         folder.fs.invalidate_cache()
         folder.fs.rm(folder.path, recursive=True)
+
+
+def remove_partial_files(folder: UPath, but: str) -> None:
+    """What killed processes were writing, except under the subfolder `but`. An object store is left none."""
+    if isinstance(folder, Path):
+        for name in files_under(folder):
+            if re.search(r"(^|/)\.[0-9a-f]{32}\.partial$", name) and not name.startswith(but):
+                (folder / name).unlink(missing_ok=True)
 
 
 def _walk(root: str, depth: int | None) -> Iterable[str]:

@@ -87,7 +87,7 @@ class Preparation(Section):
 
 class Codec(Section):
     kind: Literal["vae", "cosine"] = "vae"
-    channels: Annotated[int, Field(ge=3, le=48)] = 16
+    channels: Annotated[int, Field(ge=3, le=192)] = 16
 
 
 class Base(Section):
@@ -114,6 +114,7 @@ class Training(Section):
     clip: PositiveFloat = 1
     shift: PositiveFloat = 3
     outside_weight: Share = 1
+    huber: PositiveFloat | None = None
     prompt_dropout: Share = 0
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
     lora: Lora | None = None

@@ -16,11 +16,15 @@ from upath import UPath
 
 from hoi_core.errors import FormatError, InputError
 
+CACHE_LISTINGS = ("s3", "s3a", "gs", "gcs", "abfs", "abfss", "az")
+
 
 def locate(url: str | os.PathLike[str] | UPath) -> UPath:
     """A path or URL in a form that means the same in any process, whatever its working folder."""
     try:
         path = UPath(url)
+        if path.protocol in CACHE_LISTINGS:  # a remembered listing would hide what other workers write
+            path = UPath(path, use_listings_cache=False)
         _ = path.fs
     except (ValueError, ImportError) as error:
         raise InputError(f"cannot open {url}: {error}") from error

@@ -9,6 +9,7 @@ import requests
 import uvicorn
 
 from hoi_core.service.api import build_api
+from hoi_core.service.gate import Gate
 from hoi_core.service.jobs import open_store
 from hoi_core.service.office import Office
 from hoi_core.service.runner import Workers
@@ -54,7 +55,8 @@ def service(model, store, before_step=lambda order, step: None, **changes):
         return before_step(order, step) or painter.render([(order, step)])[0]
 
     methods = (Preparer(model, settings, "cpu").prepare, render, finisher.encode, finisher.finish)
-    workers = Workers(*(partial(asyncio.to_thread, method) for method in methods), 2, 1, 1)
+    gates = {"prepare": Gate(2, kept_for_previews=1), "render": Gate(1), "encode": Gate(1)}
+    workers = Workers(*(partial(asyncio.to_thread, method) for method in methods), gates)
     port = free_port()
     server = uvicorn.Server(uvicorn.Config(build_api(Office(settings, workers), model), port=port, log_level="error"))
     (thread := threading.Thread(target=server.run, daemon=True)).start()

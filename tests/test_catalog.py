@@ -2,19 +2,31 @@
 
 import re
 import shutil
+import threading
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
+import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from hoi_core.catalog.pairs import file_name
+from hoi_core.bundle import Bundle
+from hoi_core.catalog.folder import Folder
+from hoi_core.catalog.pairs import file_name, list_pairs
+from hoi_core.catalog.plan import Plan, Request
+from hoi_core.catalog.results import write_results
 from hoi_core.lease import lease
+from hoi_core.media.masks import masks_digest
+from hoi_core.media.sources import list_products, list_videos
+from hoi_core.metrics.checks import Scores
+from hoi_core.render.model import Model
 from hoi_core.store import content_digest, locate
 from hoi_jobs.cli import main
 from hoi_pipelines.experiments import connect
 from hoi_pipelines.runtime import ray_session
 from nodes import in_background, kill_family, wait_for
-from shop import BLUE, GREEN, as_arguments, pixels_of, write_photo, write_random_bundle, write_source
+from shop import BLUE, GREEN, RECIPE, as_arguments, pixels_of, write_photo, write_random_bundle, write_source
 from support import command_line
 
 ONE_WORKER = ["--set", "rendering.workers=1", "--set", "rendering.encoders=1"]
@@ -102,7 +114,7 @@ def test_every_pair_has_a_row_and_a_bad_photo_fails_only_its_own(made):
     )
     assert (row["video.name"], row["product.name"], row["video.seed"]) == ("Ann", "Tea", "x")
     assert 0 < row["gpu_seconds"] < row["seconds"]
-    assert row["product_score"] > 0.5
+    assert (row["product_score"] > 0.5, row["edited_share"]) == (True, 20 / 21)
     assert len({row["seed"] for row in rows.values()}) == 6
     assert not snapshot(root / "out/_catalog/work")
     assert [len(snapshot(root / "out/_catalog/cache" / kind)) for kind in ("surveys", "products")] == [2, 2]
@@ -155,6 +167,14 @@ def test_another_model_makes_results_stale_and_redoes_them_only_when_asked(root,
     rows = catalog(root, "draft", "--refresh", "all", "--limit", 1, status=0)
     assert [rows[video, "00123"]["status"] for video in ("cuts", "plain")] == ["done", "stale"]
     assert rewritten(root / "out", before) == {"cuts/00123.mp4"}
+
+
+def test_masks_that_the_dits_never_read_and_a_file_managers_droppings_change_nothing(root, bundle, dry_run):
+    write_source(root / "other", "b", 6)["mask"].rename(root / "b.fingers.mkv")
+    assert "0 changed, 0 stale, 4 current" in dry_run(root, bundle)
+    before = masks_digest(write_photo(root / "masks/0.png").parent)
+    (root / "masks/.DS_Store").write_text("x")
+    assert masks_digest(root / "masks") == before
 
 
 def test_a_lost_result_is_due_and_a_strangers_file_is_never_overwritten(root, bundle, dry_run):
@@ -211,6 +231,34 @@ def test_after_sigkill_no_stored_window_is_made_again_and_the_result_is_the_same
     assert np.abs(pixels_of(folder / "steady.mp4") - pixels_of(folder / "out/long/green.mp4")).mean() < 0.5
 
 
+@pytest.mark.full
+def test_a_killed_renderer_costs_another_round_in_the_same_run(folder, bundle, monkeypatch, capsys):
+    write_videos(folder, long=write_source(folder, "long", 300))
+    write_photo(folder / "green.png")
+    (folder / "products.csv").write_text("id,image\none,green.png\ntwo,green.png")
+    monkeypatch.setattr("hoi_pipelines.catalog_rounds.MESSAGES_A_WAVE", 1)
+
+    def kill_the_actors():
+        wait_for(lambda: len(list(folder.rglob("window-*"))) > 5)
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                if "MapWorker" in process.name():
+                    process.kill()
+
+    threading.Thread(target=kill_the_actors, daemon=True).start()
+    assert [row["frames"] for row in catalog(folder, bundle, *ONE_WORKER, status=0).values()] == [300, 300]
+    assert "another round" in capsys.readouterr().err
+
+
+@pytest.mark.full
+def test_a_pair_whose_store_keeps_failing_fails_with_that_cause(root, bundle):
+    (root / "products.csv").write_text("id,image\nnew,green.png")
+    (root / "out/plain/new.mp4").mkdir()
+    rows = catalog(root, "draft", *ONE_WORKER)
+    assert [rows[video, "new"]["status"] for video in ("cuts", "plain")] == ["done", "failed"]
+    assert "Is a directory" in rows["plain", "new"]["reason"]
+
+
 @pytest.mark.parametrize(
     ("table", "content", "cause"),
     [
@@ -238,6 +286,9 @@ def test_a_second_job_on_the_folder_is_refused(root, capsys):
 def test_results_inside_the_videos_folder_are_not_taken_for_videos(root, capsys):
     assert main(["catalog", str(root), str(root / "*.png"), "--model=draft", f"--out={root / 'out'}", "--dry-run"]) == 0
     assert capsys.readouterr().out.startswith("12 pairs")  # two videos and their four masks, with two photos
+    (root / "green.jpg").write_text("")
+    assert main(["catalog", str(root), str(root), "--model=draft", f"--out={root / 'out'}", "--dry-run"]) == 2
+    assert "green.jpg and green.png" in capsys.readouterr().err
 
 
 def test_the_review_page_shows_ids_as_text_and_plays_a_result(made, page):
@@ -249,3 +300,20 @@ def test_the_review_page_shows_ids_as_text_and_plays_a_result(made, page):
     page.wait_for_function("document.querySelector('figure img').naturalWidth > 0")
     page.click("figure button")
     page.wait_for_function("document.querySelector('video').videoWidth == 64")
+
+
+def test_the_review_page_puts_the_worst_of_ten_thousand_first_and_holds_one_page(root, bundle, page):
+    pairs = list_pairs(list_videos(root / "videos.csv"), list_products(root / "products.csv"), None)
+    plan = Plan(Request(pairs, Model.of("", RECIPE, Bundle.open(bundle)), Folder(root / "out"), root / "cache"))
+    entry, plan.entries = plan.entries["plain/00123"], {}
+    for number, flicker in enumerate(np.random.default_rng(0).permutation(10_000) / 1000):
+        record = entry.record.model_copy(deep=True)
+        record.origin.product_id, record.outcome.scores = f"p{number}", Scores(product=1, leftover=0, flicker=flicker)
+        plan.entries[str(number)] = replace(entry, record=record)
+    write_results(plan)
+    page.goto((root / "out/review.html").as_uri())
+    assert page.locator("figure").count() == 48
+    assert page.locator("figure mark").first.inner_text() == "flicker 10.0"
+    page.select_option("#show", "flagged")
+    page.click("#next")
+    assert page.inner_text("#position") == "49 to 96 of 7999"

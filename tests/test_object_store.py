@@ -4,17 +4,22 @@ import os
 from functools import partial
 
 import pytest
+import s3fs
 from moto.server import ThreadedMotoServer
-from upath import UPath
 
 import support
+from hoi_core.errors import InputError
+from hoi_core.lease import lease
+from hoi_core.listing import sizes_under
 from hoi_core.media.sources import list_videos
 from hoi_core.media.video import Video
 from hoi_core.preparation.ledger import Ledger
 from hoi_core.preparation.stage import Workspace
+from hoi_core.store import locate
 from hoi_core.studio.products import make_product
 from hoi_core.training.dataset import Dataset, encoding_of
 from nodes import free_port
+from shop import write_photo
 from support import QUICK, as_flags, recipe_of, run_stages
 
 
@@ -25,7 +30,7 @@ def bucket(clips, monkeypatch):
     for name, value in settings.items():
         monkeypatch.setenv(f"AWS_{name}", value)
     server.start()
-    bucket = UPath(f"s3://team-{port}")
+    bucket = locate(f"s3://team-{port}")
     bucket.fs.mkdir(bucket.path)
     bucket.fs.put(f"{clips.parent}/", (bucket / "clips").path, recursive=True)
     yield bucket
@@ -40,12 +45,43 @@ def test_a_bucket_is_listed_prepared_and_read_and_its_changes_are_seen(bucket):
 
     rows, recipe = list_videos(bucket / "clips" / "clips.csv")[:2], recipe_of("small", *QUICK)
     workspace = Workspace(recipe, encoding_of(recipe), bucket / "data", bucket / "cache")
-    Ledger(workspace, rows, "cpu").save(run_stages(rows, workspace))
-    assert list(Ledger(workspace, rows, "cpu").known) == ["00000", "00001"]
+    Ledger(workspace, rows).save(run_stages(rows, workspace))
+    assert list(Ledger(workspace, rows).known) == ["00000", "00001"]
     (bucket / "clips" / "00001" / "video.mp4").write_bytes(
         (bucket / "clips" / "00001" / "video.mp4").read_bytes()[::-1]
     )
-    assert list(Ledger(workspace, rows, "cpu").known) == ["00000"]
+    assert list(Ledger(workspace, rows).known) == ["00000"]
+
+
+def test_a_listing_does_not_hide_what_another_worker_writes_later(bucket):
+    assert "00000/video.mp4" in sizes_under(bucket / "clips")
+    s3fs.S3FileSystem(skip_instance_cache=True).pipe((bucket / "clips/00000/later").path, b"x")
+    assert (bucket / "clips" / "00000" / "later").exists()
+
+
+def test_a_lease_keeps_a_second_run_out_and_lapses_with_a_killed_holder(bucket, monkeypatch):
+    monkeypatch.setattr("hoi_core.lease.BEAT_SECONDS", 0.3)
+    (bucket / "lease").write_text("of a holder that was killed")
+    with lease(bucket / "lease", ""), pytest.raises(InputError, match="taken"), lease(bucket / "lease", "taken"):
+        pass
+    assert not (bucket / "lease").exists()
+
+
+@pytest.mark.full
+def test_a_catalog_on_s3_grows_and_is_pruned(bucket, bundle, folder):
+    bucket.fs.put(f"{bundle}/", (bucket / "bundle").path, recursive=True)
+    (bucket / "photos" / "tea.png").write_bytes(write_photo(folder / "tea.png").read_bytes())
+    header, *rows = (bucket / "clips" / "clips.csv").read_text().splitlines()
+    table, out = bucket / "clips" / "some.csv", bucket / "out"
+    for listed, rendered in ((rows[:1], 1), (rows[:3], 2), (rows[1:3], 0)):
+        table.write_text("\n".join([header, *listed]))
+        command = ["catalog", table, bucket / "photos", "--model", bucket / "bundle", "--out", out, "--prune"]
+        assert f"this run rendered {rendered} pairs" in support.hoi(*command, env=os.environ).stderr
+    assert [name for name in sizes_under(out) if name.endswith(".mp4") or "/work/" in name] == [
+        "00001/tea.mp4",
+        "00002/tea.mp4",
+    ]
+    assert len(Video(out / "00002" / "tea.mp4")) == 12
 
 
 @pytest.mark.full
@@ -57,7 +93,6 @@ def test_everything_runs_on_s3(bucket, folder):
     prepare = ["prepare", bucket / "clips" / "clips.csv", "--out", bucket / "data", *settings]
     assert "6 of 6 clips; this run tracked 6 and encoded 6" in hoi(*prepare).stderr
     assert "new or changed" not in hoi(*prepare).stderr
-    bucket.fs.invalidate_cache()
     assert Dataset(bucket / "data").version in (bucket / "data" / "report.html").read_text()
 
     train = ["train", bucket / "data", "--out", bucket / "run", "--register", "remote", "--set", "cluster.workers=2"]

@@ -1,9 +1,9 @@
-"""How `prepare` divides a cluster among its stages."""
+"""How a job divides a cluster among its stages."""
 
 import pytest
 
 from hoi_core.errors import InputError
-from hoi_pipelines.pools import plan_pools
+from hoi_pipelines.pools import plan_pools, rendering_pools
 from support import recipe_of
 
 MANY = dict.fromkeys(("cut", "track", "encode"), 19_000)
@@ -29,3 +29,17 @@ def test_a_cluster_without_gpus_is_refused_unless_it_can_grow():
     with pytest.raises(InputError, match=r"no room for a track actor with 1 CPU and 0\.5 GPU"):
         sizes(recipe_of("wan14b"), [{"CPU": 4}])
     assert sizes(recipe_of("wan14b"), [{"CPU": 4}], grows=True) == [(64, "cpu"), (8, "cuda"), (8, "cuda")]
+
+
+def test_rendering_takes_every_gpu_and_a_service_fits_on_one():
+    def counts(nodes, *overrides, grows=False, **kind):
+        pools = rendering_pools(recipe_of("wan14b", *overrides), True, nodes, lambda: grows, **kind)
+        return {stage: (pool.count, pool.share.device) for stage, pool in pools.items()}
+
+    assert counts([H100S] * 2) == {"inputs": (32, "cuda"), "render": (16, "cuda"), "encode": (32, "cpu")}
+    one = counts([{"CPU": 8, "GPU": 1}], is_service=True)
+    assert one == {"inputs": (1, "cuda"), "render": (1, "cuda"), "encode": (2, "cpu")}
+    assert counts([{"CPU": 2}])["render"] == (2, "cpu")
+    assert counts([{"CPU": 2}], "rendering.workers=24", grows=True)["render"] == (24, "cuda")
+    with pytest.raises(InputError, match="no room"):
+        counts([{"CPU": 2}], "rendering.gpu=true")

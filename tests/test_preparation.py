@@ -147,7 +147,7 @@ def refusal(code):
 )
 def test_a_store_that_fails_stops_the_run_and_one_locked_file_does_not(folder, monkeypatch, error, stops):
     monkeypatch.setattr("hoi_core.store.open_file", Mock(side_effect=error))
-    with pytest.raises(OSError) if stops else nullcontext():
+    with pytest.raises(type(error)) if stops else nullcontext():
         (item,) = run_stages([VideoRow(id="a", video=str(folder / "a.mp4"))], workspace_in(folder))
         assert item.problem.kind == "unreadable"
 
@@ -155,7 +155,7 @@ def test_a_store_that_fails_stops_the_run_and_one_locked_file_does_not(folder, m
 def test_a_path_that_the_system_refuses_costs_only_itself(folder):
     (folder / "loop.mp4").symlink_to(folder / "loop.mp4")
     rows = [VideoRow(id=name[:4], video=str(folder / name)) for name in ("loop.mp4", "long" * 99)]
-    assert not Ledger(workspace_in(folder), rows, "cpu").known
+    assert not Ledger(workspace_in(folder), rows).known
     assert [rejection.kind for rejection in manifest_of(rows, folder).rejected] == ["unreadable"] * 2
 
 
@@ -243,7 +243,7 @@ def test_the_ledger_forgets_whatever_could_now_go_otherwise(folder):
     rows, workspace = [write_row(folder, n, *square_shot(ord(n))) for n in "abcdef"], workspace_in(folder)
     items = run_stages(rows, workspace)
     items[1].parts[0].problem = Problem(kind="failed", reason="its worker died")
-    Ledger(workspace, rows, "cpu").save(items)
+    Ledger(workspace, rows).save(items)
 
     before, content = os.stat(rows[2].video), (folder / "c.mp4").read_bytes()  # noqa: PTH116
     (folder / "c.mp4").write_bytes(content[::-1])
@@ -252,10 +252,10 @@ def test_the_ledger_forgets_whatever_could_now_go_otherwise(folder):
     shard_path(workspace.root, items[4].parts[0].shard).unlink()
     rows[5] = rows[5].model_copy(update={"end": 0.3})
     rows[0] = rows[0].model_copy(update={"id": "renamed", "split": "test"})
-    known = Ledger(workspace, rows, "cpu").known
+    known = Ledger(workspace, rows).known
     assert [(item.row, item.parts) for item in known.values()] == [(rows[0], items[0].parts)]
     for setting in ("clips.least_area=0.5", "tracking.size=256", "pairs.variants=3", "seed=1"):
-        assert not Ledger(workspace_in(folder, setting), rows, "cpu").known
+        assert not Ledger(workspace_in(folder, setting), rows).known
 
 
 def test_the_report_shows_users_text_as_text(folder):

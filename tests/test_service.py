@@ -4,6 +4,7 @@ import functools
 import http.server
 import io
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,11 +14,14 @@ from PIL import Image
 from client import Client, service
 from footage import sound_packets
 from hoi_core.bundle import Bundle
+from hoi_core.errors import RunFailed
+from hoi_core.progress import progress
 from hoi_core.render.model import Model
 from hoi_core.service.admission import as_root
 from hoi_core.service.runner import WorkerLost
 from hoi_core.service.settings import digest_of
 from hoi_core.service.work import Trouble
+from hoi_core.tracking.tracker import Tracker
 from hoi_jobs.cli import main
 from nodes import wait_for
 from shop import GREEN, RECIPE, as_arguments, write_photo, write_source
@@ -135,6 +139,30 @@ def test_a_cancelled_job_frees_its_place_and_stays_cancelled(model, store, files
     with service(model, store) as client:
         assert client.job(job_id)["status"] == "cancelled"
         wait_for(lambda: not any(store.glob("work/*/*/*")))
+
+
+def test_cancelling_stops_the_tracking_and_frees_its_place_only_then(model, store, files, monkeypatch):
+    events, follow = [], Tracker.follow
+
+    def endless_at_first(*arguments):
+        events.append("began")
+        try:
+            for _ in progress(range(6000 * (len(events) == 1)), 6000, "tracking"):
+                time.sleep(0.01)
+        except RunFailed:
+            events.append("stopped")
+            raise
+        return follow(*arguments)
+
+    monkeypatch.setattr(Tracker, "follow", endless_at_first)
+    monkeypatch.setattr("hoi_core.progress.EVERY_SECONDS", 1)
+    with service(model, store) as client:
+        uploads = client.upload(**files)
+        first = client.submit(**uploads)
+        wait_for(lambda: events)
+        client.post(f"/jobs/{first}/cancel")
+        assert [client.ended(job)["status"] for job in [client.submit(**uploads) for _ in range(2)]] == ["done"] * 2
+    assert events == ["began", "stopped", "began"]
 
 
 def test_results_and_uploads_expire_and_the_verdict_stays(model, store, files):
@@ -293,5 +321,6 @@ def test_the_page_takes_a_user_from_two_files_to_a_stored_verdict(bundle, store,
 
     with service(model, store) as client:
         jobs = client.get("/jobs?kind=result").json()["jobs"]
+        assert len(client.get("/jobs?kind=source").json()["jobs"]) == 1
     assert [(job["request"]["seed"], job["verdict"]["verdict"]) for job in jobs] == [(1, "approved"), (0, "rejected")]
     assert jobs[0]["request"]["box"] == [21, 15, 39, 33]

@@ -9,7 +9,6 @@ from hoi_core.errors import InputError
 from hoi_core.media.containers import stated_length
 from hoi_core.media.photo import may_be_transparent, read_photo
 from hoi_core.render.cost import Flops
-from hoi_core.render.inputs import Inputs
 from hoi_core.render.prepared import Survey
 from hoi_core.store import locate
 from hoi_core.tracking.cutout import given_outline
@@ -18,10 +17,10 @@ from hoi_core.training.cost import PEAK_TFLOPS
 
 
 class Estimate:
-    """It writes nothing and loads no model. `caches` are where tracks and cut-outs are sought, in that order."""
+    """It writes nothing and loads no model."""
 
-    def __init__(self, plan: Plan, caches: list[Inputs]) -> None:
-        self._plan, self._caches = plan, caches
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
         self._survey, self._aspect = cache(self._find_survey), cache(self._find_aspect)
         self._of_shape = cache(self._flops_of_shape)
         self.untracked: set[str] = set()
@@ -45,8 +44,10 @@ class Estimate:
     def hours(self, entries: list[Entry]) -> float:
         return sum(self.flops(entry.pair) for entry in entries) / self._rate / 3600
 
-    def within(self, entries: list[Entry], hours: float) -> list[Entry]:
+    def within(self, entries: list[Entry], hours: float | None) -> list[Entry]:
         """The first that fit. If none does, the very first: its finished windows are kept for the next run."""
+        if hours is None:
+            return entries
         for count, entry in enumerate(entries):
             if (hours := hours - self.hours([entry])) < 0:
                 return entries[: max(count, 1)]
@@ -62,13 +63,11 @@ class Estimate:
 
     def _find_survey(self, video_id: str) -> Survey | float:
         """Without a track, the most FLOPs that the video could take."""
-        row, known = self._plan.videos[video_id], self._plan.video_keys[video_id]
-        for inputs in self._caches:
-            keys = known if inputs is self._plan.inputs else inputs.name_video(row, False)
-            if inputs.prepared.survey_path(keys).exists():
-                return inputs.prepared.survey(keys)
-            if track_path(inputs.cache, keys.track).exists():
-                return Survey.of(Track.load(inputs.cache, keys.track))
+        row, keys, inputs = self._plan.videos[video_id], self._plan.video_keys[video_id], self._plan.inputs
+        if inputs.prepared.survey_path(keys).exists():
+            return inputs.prepared.survey(keys)
+        if track_path(inputs.cache, keys.track).exists():
+            return Survey.of(Track.load(inputs.cache, keys.track))
         self.untracked.add(video_id)
         with suppress(InputError):  # its pairs will fail, at no cost
             seconds, fps = stated_length(locate(row.video), row.start, row.end)
@@ -76,10 +75,9 @@ class Estimate:
         return 0.0
 
     def _find_aspect(self, product_id: str) -> float:
-        row, known = self._plan.products[product_id], self._plan.product_keys[product_id]
-        for inputs in self._caches:
-            if inputs.has(keys := known if inputs is self._plan.inputs else inputs.name_product(row)):
-                return inputs.prepared.aspect(keys)
+        row, keys = self._plan.products[product_id], self._plan.product_keys[product_id]
+        if self._plan.inputs.has(keys):
+            return self._plan.inputs.prepared.aspect(keys)
         with suppress(InputError):
             photo = locate(row.image)
             if (row.mask or may_be_transparent(photo)) and (outlined := given_outline(read_photo(photo), row)):

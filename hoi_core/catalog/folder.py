@@ -1,17 +1,17 @@
 """A catalog's folder: the results, and under `_catalog` the record of how each was made."""
 
-import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel
 from upath import UPath
 
 from hoi_core.catalog.pairs import STATE, file_name
-from hoi_core.listing import REQUESTS_AT_ONCE, files_under, remove_folder, sizes_under
+from hoi_core.listing import REQUESTS_AT_ONCE, files_under, remove_folder, remove_partial_files, sizes_under
 from hoi_core.render.chunks import Outcome
 from hoi_core.store import read_json, write_json
 
@@ -29,6 +29,7 @@ class Origin(BaseModel):
     seed: int
     model: str
     model_digest: str
+    fingers_hash: str | None = None  # of the masks that were given for a draft
     flops: float = 0  # as estimated, so that later estimates can go by measured time
 
 
@@ -38,6 +39,14 @@ class Record(BaseModel):
     origin: Origin
     outcome: Outcome
     finished_at: datetime
+
+    def state(self, wanted: Origin, size: int) -> Literal["changed", "stale", "current"]:
+        """`size` is that of the file in the result's place."""
+        if self.origin.inputs_hash != wanted.inputs_hash or self.outcome.size != size:
+            return "changed"
+        if self.origin.model_digest != wanted.model_digest:
+            return "stale"
+        return "current" if self.origin.fingers_hash == wanted.fingers_hash else "changed"
 
 
 class Failure(BaseModel):
@@ -74,6 +83,12 @@ class Folder:
     def record(self, name: str) -> Record:
         return Record(**read_json(self.record_path(name), "catalog record", VERSION))
 
+    def current_record(self, name: str, wanted: Origin) -> Record | None:
+        if not self.record_path(name).exists() or not self.result(name).exists():
+            return None
+        record = self.record(name)
+        return record if record.state(wanted, self.result(name).stat().st_size) == "current" else None
+
     def records(self) -> dict[str, Record]:
         names = [name.removesuffix(".json") for name in files_under(self.state / "records") if name.endswith(".json")]
         with ThreadPoolExecutor(1 if isinstance(self.root, Path) else REQUESTS_AT_ONCE) as pool:
@@ -106,12 +121,7 @@ class Folder:
                 self.result(name).parent.rmdir()
 
     def remove_partial_files(self) -> None:
-        """What a killed worker was writing."""
-        if not isinstance(self.root, Path):
-            return
-        for name in files_under(self.root):
-            if re.search(r"(^|/)\.[0-9a-f]{32}\.partial$", name) and not name.startswith(f"{STATE}/cache/"):
-                (self.root / name).unlink(missing_ok=True)
+        remove_partial_files(self.root, but=f"{STATE}/cache/")  # other jobs may share the cache
 
     def remove_work_but(self, names: set[str]) -> None:
         for name in {"/".join(path.split("/")[:2]) for path in files_under(self.state / "work")} - names:

@@ -1,7 +1,7 @@
 """Compares the pairs that are asked for with what the folder holds."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, TypeVar
@@ -28,7 +28,7 @@ READERS = 8  # threads that hash files
 class Request:
     pairs: list[Pair]
     model: Model
-    out: UPath
+    folder: Folder
     cache: UPath
     limit: int | None = None
     max_gpu_hours: float | None = None
@@ -46,31 +46,24 @@ class Entry:
 
 
 class Plan:
-    def __init__(self, pairs: list[Pair], model: Model, folder: Folder, inputs: Inputs) -> None:
-        self.model, self.folder = model, folder
+    def __init__(self, request: Request) -> None:
+        pairs, model, folder = request.pairs, request.model, request.folder
+        self.model, self.folder, self._refresh = model, folder, request.refresh
+        self.inputs, for_draft = Inputs(model.recipe.tracking, request.cache), model.renderer == "draft"
         self.videos, self.products = {p.video.id: p.video for p in pairs}, {p.product.id: p.product for p in pairs}
-        self.name_inputs(inputs)
+        self.video_keys, self._unread_videos = _named(self.videos, lambda row: self.inputs.name_video(row, for_draft))
+        self.product_keys, self._unread_products = _named(self.products, self.inputs.name_product)
         self._records, self._sizes, self._failures = folder.records(), folder.sizes(), folder.failures()
         self.entries = {pair.name: self._entry(pair) for pair in pairs}
         self.removed = {name: record for name, record in self._records.items() if name not in self.entries}
 
-    def name_inputs(self, inputs: Inputs) -> None:
-        """The cache's names depend on the device that tracks, and the pairs' states do not."""
-        self.inputs, for_draft = inputs, self.model.renderer == "draft"
-        self.video_keys, self._unread_videos = _named(self.videos, lambda row: inputs.name_video(row, for_draft))
-        self.product_keys, self._unread_products = _named(self.products, inputs.name_product)
-
     def counts(self) -> Counter[str]:
         return Counter[str](entry.state for entry in self.entries.values()) + Counter(removed=len(self.removed))
 
-    def due(self, refresh: bool) -> list[Entry]:
+    def due(self) -> list[Entry]:
         """What failed before comes last, or it would use up every limited run."""
-        states = ("new", "changed", "stale") if refresh else ("new", "changed")
-        return sorted((entry for entry in self.entries.values() if entry.state in states), key=lambda e: bool(e.reason))
-
-    def has_same_inputs(self, entry: Entry) -> bool:
-        """Whether its files are still those that the plan began with."""
-        return self._origin(entry.pair) == (entry.origin and entry.origin.model_copy(update={"flops": 0}))
+        due = (entry for entry in self.entries.values() if self._is_due(entry.state))
+        return sorted(due, key=lambda entry: bool(entry.reason))
 
     def order(self, pair: Pair) -> Order:
         return Order(
@@ -84,13 +77,6 @@ class Plan:
             cache=str(self.inputs.cache),
             work=str(self.folder.work(pair.name)),
         )
-
-    def look_again(self, entries: Iterable[Entry]) -> None:
-        """A worker may have finished a pair and died before it could say so."""
-        self._records, self._sizes = self.folder.records(), self.folder.sizes()
-        for entry in entries:
-            if entry.origin and self._state(entry.pair.name, entry.origin) == "current":
-                entry.state, entry.record, entry.reason = "current", self._records[entry.pair.name], None
 
     def failures(self) -> dict[str, Failure]:
         return {
@@ -112,6 +98,7 @@ class Plan:
             seed=pair.seed,
             model=self.model.name,
             model_digest=self.model.digest,
+            fingers_hash=video.fingers if pair.video.fingers else None,
         )
 
     def _entry(self, pair: Pair) -> Entry:
@@ -123,18 +110,14 @@ class Plan:
         if name in self._sizes and not record:
             reason = f"{self.folder.result(name)} exists, and this catalog has no record of making it: move it away"
             return Entry(pair, "unusable", None, None, reason)
-        state, failure = self._state(name, origin), self._failures.get(name)
-        is_same_try = failure and (failure.inputs_hash, failure.model_digest) == (origin.inputs_hash, self.model.digest)
-        return Entry(
-            pair, state, origin, record, failure.reason if failure and is_same_try and state != "current" else None
-        )
+        entry = Entry(pair, record.state(origin, self._sizes[name]) if record else "new", origin, record)
+        if self._is_due(entry.state) and (failure := self._failures.get(name)):
+            is_same_try = (failure.inputs_hash, failure.model_digest) == (origin.inputs_hash, origin.model_digest)
+            entry.reason = failure.reason if is_same_try else None
+        return entry
 
-    def _state(self, name: str, wanted: Origin) -> State:
-        if not (record := self._records.get(name)) or name not in self._sizes:
-            return "new"
-        if record.origin.inputs_hash != wanted.inputs_hash or record.outcome.size != self._sizes[name]:
-            return "changed"
-        return "current" if record.origin.model_digest == wanted.model_digest else "stale"
+    def _is_due(self, state: State) -> bool:
+        return state in ("new", "changed") or (state == "stale" and self._refresh)
 
 
 def _named(rows: dict[str, Row], name: Callable[[Row], Keys]) -> tuple[dict[str, Keys], dict[str, str]]:

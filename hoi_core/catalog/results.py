@@ -16,7 +16,8 @@ from hoi_core.store import staged
 COLUMNS = {
     **dict.fromkeys(("video_id", "product_id", "status", "reason", "output", "flags"), pa.string()),
     **dict.fromkeys(
-        ("risk", "product_score", "leftover", "flicker", "worst_at", "seconds", "gpu_seconds"), pa.float64()
+        ("risk", "product_score", "leftover", "flicker", "edited_share", "worst_at", "seconds", "gpu_seconds"),
+        pa.float64(),
     ),
     **dict.fromkeys(("frames", "seed"), pa.int64()),
     "finished_at": pa.timestamp("ms", "UTC"),
@@ -31,6 +32,7 @@ ON_THE_PAGE = (
     "product_score",
     "leftover",
     "flicker",
+    "edited_share",
     "worst_at",
 )
 STATUSES = ("failed", "done", "stale", "pending", "removed")
@@ -62,13 +64,14 @@ def _row(entry: Entry) -> dict[str, Any]:
 
 
 def _of_origin(origin: Origin) -> dict[str, Any]:
-    return origin.model_dump(exclude={"flops"})
+    return origin.model_dump(exclude={"flops", "fingers_hash"})
 
 
 def _of_record(name: str, record: Record) -> dict[str, Any]:
     row = _of_origin(record.origin) | record.outcome.model_dump(exclude={"scores", "size"})
     if scores := record.outcome.scores:
         row |= {"product_score": scores.product, "leftover": scores.leftover, "flicker": scores.flicker}
+        row["edited_share"] = scores.edited
         row |= {"risk": scores.risk, "flags": ",".join(scores.flags)}
     return row | {"output": f"{name}.mp4", "finished_at": record.finished_at}
 

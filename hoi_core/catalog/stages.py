@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from upath import UPath
 
 from hoi_core.catalog.folder import Folder, Origin, Record
-from hoi_core.listing import remove_folder
+from hoi_core.listing import files_under, remove_folder
 from hoi_core.media.sound import Sound
 from hoi_core.media.tables import ProductRow, VideoRow
 from hoi_core.render.chunks import encode_chunk, joined
@@ -29,6 +29,9 @@ class Message(BaseModel):
     ending: Literal["done", "failed", "again", "fatal", "capped"] | None = None
     reason: str = ""
 
+    def files_stored(self) -> int:
+        return 0
+
 
 class Preparing(Message):
     video: tuple[VideoRow, VideoKeys] | None = None
@@ -47,6 +50,9 @@ class Rendering(Message):
     piece: tuple[int, int]
     chunks: list[tuple[int, int]] = []
     record: Record | None = None
+
+    def files_stored(self) -> int:
+        return len(files_under(self.order.folder))
 
     def in_parts(self, chunks: list[range]) -> list["Rendering"]:
         edges = [(chunk.start, chunk.stop) for chunk in chunks]
@@ -83,7 +89,7 @@ class Render:
         self._desk, self._step_seconds = Desk(model.recipe), 0.0
 
     def __call__(self, message: Rendering) -> list[Rendering]:
-        if _is_done(self._folder, message):
+        if self._folder.current_record(message.name, message.origin):
             return []
         tasks, piece = self._desk.tasks(message.order), range(*message.piece)
         for step in tasks.open_steps(piece, tasks.stored()):
@@ -109,7 +115,7 @@ class Encode:
     def __call__(self, message: Rendering) -> list[Rendering]:
         folder, name, tasks = self._folder, message.name, self._desk.tasks(message.order)
         for chunk in message.chunks:
-            if _is_done(folder, message):
+            if folder.current_record(name, message.origin):  # a rerun can finish before all its messages have come
                 return []
             encode_chunk(tasks, range(*chunk))
         if tasks.open_chunks(tasks.all_chunks, tasks.stored()) or not self._commons.claim(name):
@@ -120,13 +126,3 @@ class Encode:
             folder.save_record(name, record)
         remove_folder(folder.work(name))
         return [message.model_copy(update={"ending": "done", "record": record})]
-
-
-def _is_done(folder: Folder, message: Rendering) -> bool:
-    """After a rerun's only missing chunk, the pair's other messages come when its work has been cleared away."""
-    folder.root.fs.invalidate_cache()
-    if not folder.record_path(message.name).exists() or not (result := folder.result(message.name)).exists():
-        return False
-    record = folder.record(message.name)
-    made, wanted = ((origin.inputs_hash, origin.model_digest) for origin in (record.origin, message.origin))
-    return made == wanted and record.outcome.size == result.stat().st_size

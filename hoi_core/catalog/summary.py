@@ -3,21 +3,16 @@
 from collections.abc import Iterator
 
 from hoi_core.catalog.estimate import Estimate
-from hoi_core.catalog.folder import Folder
 from hoi_core.catalog.pairs import Pair
 from hoi_core.catalog.plan import Entry, Plan, Request
-from hoi_core.render.inputs import Inputs
 
 MOST_REASONS_PRINTED = 20
 
 
 def dry_run(request: Request) -> Iterator[str]:
-    """Starts no Ray, so it takes tracks from either kind of device."""
-    model = request.model
-    caches = [Inputs(model.recipe.tracking, request.cache, device) for device in ("cuda", "cpu")]
-    plan = Plan(request.pairs, model, Folder(request.out), caches[0])
-    estimate, due = Estimate(plan, caches), plan.due(request.refresh)[: request.limit]
-    chosen = estimate.within(due, request.max_gpu_hours) if request.max_gpu_hours else due
+    model, plan = request.model, Plan(request)
+    estimate = Estimate(plan)
+    chosen = estimate.within(plan.due()[: request.limit], request.max_gpu_hours)
     yield counted(plan)
     yield from reasons([entry for entry in plan.entries.values() if entry.state == "unusable"])
     if not model.bundle:
@@ -25,7 +20,7 @@ def dry_run(request: Request) -> Iterator[str]:
     else:
         hours = in_words(estimate.hours(chosen))
         yield f"this run would render {len(chosen):,} pairs in {hours}, {estimate.assumption}"
-    if len(chosen) < len(everything := plan.due(request.refresh)):
+    if len(chosen) < len(everything := plan.due()):
         yield f"all {len(everything):,} that are due would take {in_words(estimate.hours(everything))}"
     if not request.refresh and (stale := [entry for entry in plan.entries.values() if entry.state == "stale"]):
         yield f"--refresh all would add {len(stale):,} pairs and {in_words(estimate.hours(stale))}"

@@ -16,6 +16,7 @@ from hoi_core.arrays import Array, Mask
 from hoi_core.errors import InputError
 from hoi_core.media.photo import open_image
 from hoi_core.media.video import Video
+from hoi_core.store import content_digest, fingerprint
 
 IN_MEMORY = 1 << 22  # bytes
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff"}
@@ -54,8 +55,7 @@ def read_masks(path: UPath, video: Video) -> Masks:
     """A user's masks for `video`: one for each frame of its file, or of its `start` to `end` range."""
     pictures: Iterator[Array]
     if path.is_dir():
-        files = [f for f in path.iterdir() if f.suffix.lower() in IMAGE_SUFFIXES and not f.name.startswith(".")]
-        files.sort(key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))  # 2 before 10
+        files = _images_in(path)
         count, pictures = len(files), map(mask_levels, files)
     else:
         mask_video = Video(path, what="mask")
@@ -74,6 +74,16 @@ def read_masks(path: UPath, video: Video) -> Masks:
         return levels > 63  # well above compression noise, and below the half-bright colours of labelling tools
 
     return Masks.of(map(binary, islice(pictures, first, first + len(video))))
+
+
+def masks_digest(path: UPath) -> str:
+    """Of what `read_masks` reads, so that a file manager's droppings change nothing."""
+    return fingerprint([*map(content_digest, _images_in(path))]) if path.is_dir() else content_digest(path, "mask")
+
+
+def _images_in(folder: UPath) -> list[UPath]:
+    files = [f for f in folder.iterdir() if f.suffix.lower() in IMAGE_SUFFIXES and not f.name.startswith(".")]
+    return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))  # 2 before 10
 
 
 def mask_levels(file: UPath) -> Array:

@@ -72,7 +72,9 @@ def join_mp4(path: Path, parts: list[UPath], timeline: Timeline, sound: Sound | 
             for part in parts:
                 with open_container(part, "chunk") as container:
                     if container.streams.video[0].codec_context.extradata != header:
-                        raise RunFailed(f"{part} was encoded by another FFmpeg than {parts[0]}: delete one of them")
+                        raise RunFailed(
+                            f"{part} was encoded by another FFmpeg than {parts[0]}: delete the chunks of one"
+                        )
                     for packet in container.demux():
                         if packet.size:
                             packet.stream = stream

@@ -22,7 +22,7 @@ PHOTO_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".heic", ".heif", "
 
 
 def list_videos(source: UPath, without: UPath | None = None) -> list[VideoRow]:
-    """`without` is a folder whose files are not taken: the command's own output."""
+    """`without` is a catalog's output, whose files are not taken."""
     if _is_table(source):
         return read_table(source, VideoRow)
     return [VideoRow(id=name, video=url) for name, url in _files(source, "video", VIDEO_SUFFIXES, without)]
@@ -66,6 +66,9 @@ def _files(source: UPath, what: str, taken: set[str], without: UPath | None) -> 
     if not stems:
         raise InputError(f"{source} has no {what} files ({', '.join(sorted(taken))})")
     base, uses = str(folder).rstrip("/"), Counter([*stems, *stems.values()])
+    if without and (twins := [name for name, stem in stems.items() if uses[stem] > 1]):
+        # An id that changed when its twin appeared would have all its pairs rendered again.
+        raise InputError(f"{' and '.join(twins[:2])} in {folder} would share an id: rename one, or give a table")
     return [(name if uses[stem] > 1 else stem, f"{base}/{name}") for name, stem in stems.items()]
 
 

@@ -19,18 +19,19 @@ from hoi_core.media.fill import fill_from, grow
 
 SIDE, OVERSAMPLING = 64, 3
 SAME_COLOUR = 15  # delta E
-LEAST_PRODUCT, MOST_LEFTOVER, MOST_FLICKER = 0.5, 0.05, 2.0  # beyond these a result is flagged
+LEAST_PRODUCT, MOST_LEFTOVER, MOST_FLICKER, LEAST_EDITED = 0.5, 0.05, 2.0, 0.5  # beyond these a result is flagged
 
 
 class Scores(BaseModel):
     product: float  # the share of the placed photo whose colours the result has, there
     leftover: float  # the share of the old object that still shows beside the product
     flicker: float  # delta E by which a frame departs from its neighbours' mean, beyond the source's own
+    edited: float = 1  # the share of the video's frames on which the object was found
 
     @classmethod
-    def worst(cls, many: list["Scores"]) -> "Scores":
+    def worst(cls, many: list["Scores"], edited: float) -> "Scores":
         products, leftovers, flickers = zip(*((one.product, one.leftover, one.flicker) for one in many), strict=True)
-        return cls(product=min(products), leftover=max(leftovers), flicker=max(flickers))
+        return cls(product=min(products), leftover=max(leftovers), flicker=max(flickers), edited=edited)
 
     @property
     def risks(self) -> dict[str, float]:
@@ -39,6 +40,7 @@ class Scores(BaseModel):
             "product": (1 - self.product) / (1 - LEAST_PRODUCT),
             "leftover": self.leftover / MOST_LEFTOVER,
             "flicker": self.flicker / MOST_FLICKER,
+            "unedited": (1 - self.edited) / (1 - LEAST_EDITED),
         }
 
     @property

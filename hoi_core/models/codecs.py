@@ -33,7 +33,10 @@ def group_frames(video: Tensor) -> Tensor:
 
 
 class CosineCodec:
-    """The lowest cosine frequencies of each 4x4x4 block, in luma and chroma: a VAE's shapes with no weights."""
+    """The lowest cosine frequencies in space of each 4x4x4 block, in luma and chroma: a VAE's shapes with no weights.
+
+    All frequencies in time are kept. Without them, whatever moves would jump at every fourth frame.
+    """
 
     stride = 4
     gain = 0.25  # brings the block's mean to about unit variance
@@ -43,14 +46,14 @@ class CosineCodec:
         colours = torch.nn.functional.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]), dim=1)
 
         def coarseness(index: tuple[int, ...]) -> float:
-            colour, time, row, column = index
-            return (0, 1.6, 1.9)[colour] + 1.4 * time + (row**2 + column**2) ** 0.5 * (1.15 if colour else 1)
+            colour, row, column, _ = index
+            return (0, 1.6, 1.9)[colour] + (row**2 + column**2) ** 0.5 * (1.15 if colour else 1)
 
-        indices = itertools.product(range(3), range(GROUP if moving else 1), range(4), range(4))
+        indices = itertools.product(range(3), range(4), range(4), range(GROUP if moving else 1))
         kept = sorted(indices, key=coarseness)[:channels]
         # (C, 3, 4, 4, 4), orthonormal: error in latents is error in pixels.
         self.basis = torch.stack(
-            [torch.einsum("c,g,y,x->cgyx", colours[c], cosines[t], cosines[y], cosines[x]) for c, t, y, x in kept]
+            [torch.einsum("c,g,y,x->cgyx", colours[c], cosines[t], cosines[y], cosines[x]) for c, y, x, t in kept]
         )
 
     def encode(self, pixels: Tensor) -> Tensor:

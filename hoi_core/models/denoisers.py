@@ -28,10 +28,12 @@ class Denoiser(ABC, Generic[Settings]):
         """`sigma` (B,) is fp32. `negative` (B,) bool picks the negative prompt."""
         prompt = {name: both.to(noisy.device)[negative.long()].to(self.dtype) for name, both in self.prompts.items()}
         cast = {name: tensor.to(self.dtype) for name, tensor in given.items()}
-        output = self.predict(noisy.to(self.dtype), sigma, cast | prompt).float()
-        if self.settings.prediction == "correction":
-            return (noisy - (given["condition"] + output)) / sigma.view(-1, 1, 1, 1, 1)
-        return output
+        if self.settings.prediction == "velocity":
+            return self.predict(noisy.to(self.dtype), sigma, cast | prompt).float()
+        # It sees only what the latents add to the condition, and less of that the noisier they are.
+        level = sigma.view(-1, 1, 1, 1, 1)
+        news = (1 - level) * (noisy - (1 - level) * given["condition"])
+        return (noisy - (given["condition"] + self.predict(news.to(self.dtype), sigma, cast | prompt).float())) / level
 
     @abstractmethod
     def predict(self, noisy: Tensor, sigma: Tensor, given: Tensors) -> Tensor: ...

@@ -25,7 +25,10 @@ def flow_loss(denoiser: Denoiser[Any], batch: Tensors, seeds: Sequence[int]) -> 
     if denoiser.settings.prediction == "correction":
         error = error * level  # the error of the predicted data, which stays bounded as sigma nears 0
     weight = settings.outside_weight + (1 - settings.outside_weight) * batch["hole"].mean(dim=1)  # (B, T, h, w)
-    loss: Tensor = (weight * error.square().mean(dim=1)).sum(dim=(1, 2, 3)) / weight.sum(dim=(1, 2, 3)).clamp(min=1)
+    cost = error.square().mean(dim=1)
+    if knee := settings.huber:
+        cost = 2 * knee * ((cost + knee**2).sqrt() - knee)
+    loss: Tensor = (weight * cost).sum(dim=(1, 2, 3)) / weight.sum(dim=(1, 2, 3)).clamp(min=1)
     return loss
 
 

@@ -17,12 +17,12 @@ LABELS = {"id", "group", "split", "fingers", "keep_mask", "extra"}  # columns th
 class Ledger:
     """It only saves time: without it, the stages find their results by content."""
 
-    def __init__(self, workspace: Workspace, rows: list[VideoRow], track_device: str) -> None:
+    def __init__(self, workspace: Workspace, rows: list[VideoRow]) -> None:
         self._path = workspace.root / "ledger.json"
         recipe = workspace.recipe.model_dump(
             mode="json", include={"seed": True, "tracking": True, "clips": {"longest", "least_area"}}
         )
-        settings = fingerprint(recipe, workspace.encoding, track_device, version("idit-hoi"))
+        settings = fingerprint(recipe, workspace.encoding, version("idit-hoi"))
         self._stamps = stamps_of({name for row in rows for name in (row.video, row.mask) if name})
         self._keys = {row.id: self._key(row, settings) for row in rows}
         stored = read_json(self._path, "ledger", VERSION)["clips"] if self._path.exists() else {}

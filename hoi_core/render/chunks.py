@@ -37,7 +37,7 @@ class Outcome(BaseModel):
 
 def encode_chunk(tasks: Tasks, chunk: range) -> None:
     """Its steps must be stored."""
-    if tasks.chunk_path(chunk).exists():
+    if tasks.chunk_path(chunk).exists() and tasks.chunk_path(chunk, "clip").exists():
         return
     began, video, step_seconds = time.monotonic(), tasks.video, list[float]()
     frames, checker = video.frames(span=chunk), None
@@ -89,16 +89,14 @@ def joined(tasks: Tasks, out: UPath, sound: Sound | None) -> Iterator[tuple[Outc
     notes = {chunk: ChunkNote(**read_json(tasks.chunk_path(chunk), "chunk", VERSION)) for chunk in chunks}
     scored = {chunk: note.scores for chunk, note in notes.items() if note.scores}
     worst = max(scored, key=lambda chunk: scored[chunk].risk, default=chunks[0])
-    made_by = {"dits": f"both DiTs, model {order.model}", "draft": "draft, no model"}.get(order.renderer)
-    comment = f"Synthetically edited by idit-hoi ({made_by}, seed {order.seed})" if made_by else ""
     with staged(out) as partial:
-        join_mp4(partial, [tasks.chunk_path(chunk, "clip") for chunk in chunks], video.timeline, sound, comment)
+        join_mp4(partial, [tasks.chunk_path(chunk, "clip") for chunk in chunks], video.timeline, sound, order.notice)
         gpu_seconds = sum(note.gpu_seconds for note in notes.values())
         outcome = Outcome(
             frames=len(video),
             seconds=gpu_seconds + sum(note.seconds for note in notes.values()) + time.monotonic() - began,
             gpu_seconds=gpu_seconds,
-            scores=Scores.worst(list(scored.values())) if scored else None,
+            scores=Scores.worst(list(scored.values()), sum(map(len, scored)) / len(video)) if scored else None,
             worst_at=float(video.timeline.stamps[_middle(worst)] * video.timeline.time_base),
             size=partial.stat().st_size,
         )

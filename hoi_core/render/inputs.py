@@ -10,7 +10,7 @@ from upath import UPath
 from hoi_core.errors import InputError
 from hoi_core.layout.product import TALLEST, Product
 from hoi_core.listing import remembered_digest
-from hoi_core.media.masks import read_masks
+from hoi_core.media.masks import masks_digest, read_masks
 from hoi_core.media.photo import read_photo
 from hoi_core.media.tables import ProductRow, VideoRow
 from hoi_core.media.video import Video
@@ -27,7 +27,7 @@ from hoi_core.tracking.tracker import Tracker
 class Inputs:
     """Models load on first use, so naming inputs and looking them up loads none."""
 
-    def __init__(self, settings: Tracking, cache: UPath, device: str) -> None:
+    def __init__(self, settings: Tracking, cache: UPath, device: str = "cpu") -> None:
         self.cache, self.prepared = cache, Prepared(cache)
         self._tracker = Tracker(settings, cache, torch.device(device))
 
@@ -37,10 +37,10 @@ class Inputs:
         content = remembered_digest(path, "video", self.cache)
         index = fingerprint(content, row.start, row.end)
         mask, fingers, keep = (
-            url and fingerprint(index, content_digest(locate(url), "mask"))
-            for url in (row.mask, row.fingers, row.keep_mask)
+            url and fingerprint(index, masks_digest(locate(url)))
+            for url in (row.mask, row.fingers if for_draft else None, row.keep_mask)
         )
-        identity = fingerprint(index, row.box, row.point, row.text, row.at, mask, fingers, keep)
+        identity = fingerprint(index, row.box, row.point, row.text, row.at, mask, keep)
         track = self._tracker.key(content, row.start, row.end, target)
         fingers = (fingers or self._tracker.fingers_key(track)) if for_draft else None
         return VideoKeys(
@@ -59,8 +59,8 @@ class Inputs:
         require_file(locate(row.image), "product photo")
         content = content_digest(locate(row.image), "product photo")
         identity = fingerprint(content, row.box, row.mask and content_digest(locate(row.mask), "product mask"))
-        sam = self._tracker.sam
-        return ProductKeys(content=content, identity=identity, cutout=fingerprint(identity, sam.name, sam.size))
+        sam = self._tracker.settings
+        return ProductKeys(content=content, identity=identity, cutout=fingerprint(identity, sam.model, sam.size))
 
     def has(self, keys: VideoKeys | ProductKeys) -> bool:
         if isinstance(keys, ProductKeys):

@@ -50,6 +50,12 @@ class Order(BaseModel):
     def folder(self) -> UPath:
         return locate(self.work) / self.key
 
+    @property
+    def notice(self) -> str:
+        """For a file's metadata."""
+        made_by = {"dits": f"both DiTs, model {self.model}", "draft": "draft, no model"}.get(self.renderer)
+        return f"Synthetically edited by idit-hoi ({made_by}, seed {self.seed})" if made_by else ""
+
 
 def pieces_of(boxes: BoxTrack) -> list[range]:
     edges = {0, len(boxes.steady), *(edge for frames in boxes.appearances for edge in (frames.start, frames.stop))}
@@ -60,6 +66,11 @@ def chunks_of(piece: range, recipe: Recipe) -> list[range]:
     count = math.ceil(len(piece) / recipe.rendering.chunk)
     edges = [piece.start + len(piece) * number // count for number in range(count + 1)]
     return [range(start, stop) for start, stop in pairwise(edges)]
+
+
+def in_order(steps: list[Step], chunks: list[range]) -> list[Step | range]:
+    """Each chunk right after the last step that it needs, so that encoding goes on beside the DiTs."""
+    return sorted([*chunks, *steps], key=lambda task: task.made.start if isinstance(task, Step) else task.stop)
 
 
 class Tasks:
@@ -120,7 +131,7 @@ class Tasks:
         return [step for step in self.steps(piece) if self.step_path(step).name not in stored]
 
     def open_chunks(self, chunks: list[range], stored: set[str]) -> list[range]:
-        return [chunk for chunk in chunks if self.chunk_path(chunk).name not in stored]
+        return [chunk for chunk in chunks if not {self.chunk_path(chunk, s).name for s in ("json", "clip")} <= stored]
 
     def discard(self) -> None:
         remove_folder(self.folder)

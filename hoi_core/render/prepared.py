@@ -27,7 +27,7 @@ class VideoKeys(BaseModel):
     start: float
     end: float | None
     content: str  # the file's SHA-256
-    identity: str  # that, with the range, the prompt and the masks; no setting of ours
+    identity: str  # that, with the range, the prompt and the masks but for `fingers`; no setting of ours
     index: str
     track: str
     fingers: str | None = None

@@ -18,7 +18,7 @@ from hoi_core.progress import progress
 from hoi_core.render.chunks import encode_chunk, joined
 from hoi_core.render.inputs import Inputs
 from hoi_core.render.model import Model
-from hoi_core.render.order import Order, Tasks
+from hoi_core.render.order import Order, Tasks, in_order
 from hoi_core.render.windows import WindowWorker
 from hoi_core.store import fingerprint, locate, require_folder
 
@@ -69,17 +69,18 @@ def reenact(swap: Swap, model: Model, cache: UPath, out: UPath) -> None:
 
 
 def _start_chunks(tasks: Tasks, model: Model, device: str, encoders: ThreadPoolExecutor) -> Iterator[Future[None]]:
-    """Each chunk is encoded as soon as its steps are stored, while the DiTs go on."""
+    """Runs the steps in this thread."""
     stored = tasks.stored()
-    chunks = tasks.open_chunks(tasks.all_chunks, stored)
     steps = [step for piece in tasks.pieces for step in tasks.open_steps(piece, stored)]
-    if steps:
-        worker = WindowWorker(model, device)
-        for step in progress(steps, len(steps), "rendering windows"):
-            while chunks and chunks[0].stop <= step.made.start:
-                yield encoders.submit(encode_chunk, tasks, chunks.pop(0))
-            worker.render([(tasks, step)])
-    yield from (encoders.submit(encode_chunk, tasks, chunk) for chunk in chunks)
+    worker, todo = (
+        WindowWorker(model, device) if steps else None,
+        in_order(steps, tasks.open_chunks(tasks.all_chunks, stored)),
+    )
+    for task in progress(todo, len(todo), "rendering windows"):
+        if isinstance(task, range):
+            yield encoders.submit(encode_chunk, tasks, task)
+        elif worker:
+            worker.render([(tasks, task)])
 
 
 def _sound(swap: Swap, video: Video) -> Sound | None:

@@ -91,11 +91,14 @@ const isOpen = job => job.status === "queued" || job.status === "running";
 
 async function submit(wanted) {
   // The same wish gets the same job, so a second click costs nothing. After a failure it gets a new one.
-  const wish = JSON.stringify(wanted), key = sessionStorage[wish] ??= crypto.getRandomValues(new Uint32Array(4)).join("-");
-  const job = await call("POST", "jobs", wanted, {"Idempotency-Key": key});
+  const wish = JSON.stringify(wanted);
+  const post = () => call("POST", "jobs", wanted, {
+    "Idempotency-Key": sessionStorage[wish] ??= crypto.getRandomValues(new Uint32Array(4)).join("-"),
+  });
+  const job = await post();
   if (isOpen(job) || job.status === "done") return job;
   delete sessionStorage[wish];
-  return call("POST", "jobs", wanted);
+  return post();
 }
 
 async function follow(job) {
@@ -142,7 +145,7 @@ async function preview() {
 async function review(job) {
   byId("review").hidden = false;
   byId("review").scrollIntoView();
-  const source = submit({...job.request, kind: "source", seed: 0, scale: 1, rotate: 0});
+  const source = submit({...job.request, kind: "source"});
   await Promise.all([follow(job), source.then(follow), listJobs()]);
 }
 

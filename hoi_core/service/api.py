@@ -176,7 +176,6 @@ def picture(job: TheJob, office: TheOffice) -> Response:
 @router.get("/health")
 def health(office: TheOffice) -> dict[str, str]:
     """503 if the store does not answer."""
-    office.settings.store.fs.invalidate_cache()
     office.settings.marker.stat()
     return {"status": "ok"}
 

@@ -8,12 +8,17 @@ from contextlib import asynccontextmanager
 
 class Gate:
     def __init__(self, slots: int, kept_for_previews: int = 0) -> None:
-        self.slots, self._kept, self._busy = slots, kept_for_previews, 0
+        self.most_slots, self._slots, self._kept, self._busy = slots, slots, kept_for_previews, 0
         self._queues: dict[bool, deque[asyncio.Future[None]]] = {True: deque(), False: deque()}
 
     @property
     def waiting(self) -> int:
         return sum(not turn.done() for queue in self._queues.values() for turn in queue)
+
+    def resize(self, slots: int) -> None:
+        """To the workers that are up: behind the gate, no preview could overtake a task that waits for one."""
+        self._slots = slots
+        self._admit()
 
     @asynccontextmanager
     async def slot(self, is_preview: bool) -> AsyncIterator[None]:
@@ -30,7 +35,7 @@ class Gate:
 
     def _admit(self) -> None:
         for is_preview, queue in self._queues.items():
-            while queue and self._busy < self.slots - (0 if is_preview else self._kept):
+            while queue and self._busy < self._slots - (0 if is_preview else self._kept):
                 if not (turn := queue.popleft()).cancelled():
                     self._busy += 1
                     turn.set_result(None)

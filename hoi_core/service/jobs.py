@@ -10,7 +10,7 @@ from typing import Annotated, Literal, TypeAlias
 from pydantic import BaseModel, ConfigDict, Field
 from upath import UPath
 
-from hoi_core.listing import REQUESTS_AT_ONCE, files_under
+from hoi_core.listing import REQUESTS_AT_ONCE, files_under, remove_partial_files
 from hoi_core.media.tables import ProductRow, Scale, Seed, VideoRow
 from hoi_core.metrics.checks import Scores
 from hoi_core.render.order import Renderer
@@ -105,6 +105,7 @@ def open_store(settings: Settings) -> None:
     if settings.marker.exists():
         read_json(settings.marker, "service store", VERSION)
     write_json(settings.marker, {"version": VERSION})
+    remove_partial_files(settings.store, but="cache/")
 
 
 class JobFiles:
@@ -120,6 +121,9 @@ class JobFiles:
 
     def expired(self, job_id: str) -> StoredJob | None:
         return _read(path) if made_at(job_id, "job") and (path := self._expired / f"{job_id}.json").exists() else None
+
+    def is_open(self, job_id: str) -> bool:
+        return (path := self._live / f"{job_id}.json").exists() and _read(path).is_open
 
     def save(self, job: StoredJob) -> None:
         folder = self._expired if job.status == "expired" else self._live

@@ -90,6 +90,23 @@ class Office:
             if job.request != request:
                 raise Conflict(f"that idempotency key belongs to {job.id}, whose request was another")
             return job
+        if request.kind == "source":  # it is the same for every product
+            sources = (
+                job
+                for job in self.jobs.values()
+                if job.request.kind == "source" and (job.is_open or job.status == "done")
+            )
+            wanted = (request.video, request.start, request.end)
+            is_upload = made_at(request.video, "file")  # a URL's content may change
+            if job := next(
+                (
+                    job
+                    for job in sources
+                    if is_upload and (job.request.video, job.request.start, job.request.end) == wanted
+                ),
+                None,
+            ):
+                return job
         if sum(job.is_open for job in self.jobs.values()) >= self.settings.max_jobs:
             self.meters.refused.inc()
             raise QueueFull(f"{self.settings.max_jobs} jobs are unfinished, which is the limit")

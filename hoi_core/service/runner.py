@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 from hoi_core.errors import RunFailed
 from hoi_core.render.chunks import Outcome
-from hoi_core.render.order import Order
+from hoi_core.render.order import Order, in_order
 from hoi_core.render.steps import Step
 from hoi_core.service.gate import Gate
 from hoi_core.service.jobs import StoredJob
@@ -28,25 +28,20 @@ class WorkerLost(Exception):
 
 @dataclass(frozen=True)
 class Workers:
-    """The methods of `work.py`'s classes, wherever those live, and how many calls each pool takes at once."""
+    """The methods of `work.py`'s classes, wherever those live, and the queue before each pool."""
 
     prepare: Call
     render: Call
     encode: Call
     finish: Call
-    preparing_slots: int
-    rendering_slots: int
-    encoding_slots: int
+    gates: dict[str, Gate]  # prepare, render and encode
 
 
 class Runner:
     def __init__(self, workers: Workers, meters: Meters) -> None:
         self._workers, self._meters = workers, meters
-        # Tracking is not cut into tasks, so one of its slots is always kept for short videos.
-        preparing, encoding = Gate(workers.preparing_slots, kept_for_previews=1), Gate(workers.encoding_slots)
-        self._gates = {"prepare": preparing, "render": Gate(workers.rendering_slots), "encode": encoding}
-        meters.watch_queues(self._gates)
-        self._gates["finish"] = encoding
+        self._gates = workers.gates | {"finish": workers.gates["encode"]}
+        meters.watch_queues(workers.gates)
         self._tracking: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def run(self, job: StoredJob) -> tuple[Order, Outcome | None]:
@@ -55,7 +50,7 @@ class Runner:
             todo: Todo = await self._call("prepare", job, job)
         left = sum(len(steps) + len(chunks) for steps, chunks in todo.pieces)
         # One job never fills a queue, however many shots and chunks it has.
-        own = {task: asyncio.Semaphore(self._gates[task].slots) for task in ("render", "encode")}
+        own = {task: asyncio.Semaphore(self._gates[task].most_slots) for task in ("render", "encode")}
 
         async def do(task: str, part: Step | range) -> None:
             nonlocal left
@@ -65,17 +60,16 @@ class Runner:
             job.progress = (todo.tasks - left) / (todo.tasks + 1)
 
         async def do_piece(steps: list[Step], chunks: list[range]) -> None:
-            for step in steps:
-                while chunks and chunks[0].stop <= step.made.start:
-                    group.create_task(do("encode", chunks.pop(0)))
-                await do("render", step)
-            for chunk in chunks:
-                group.create_task(do("encode", chunk))
+            for part in in_order(steps, chunks):
+                if isinstance(part, range):
+                    group.create_task(do("encode", part))
+                else:
+                    await do("render", part)
 
         try:
             async with asyncio.TaskGroup() as group:
                 for steps, chunks in todo.pieces:
-                    group.create_task(do_piece(steps, list(chunks)))
+                    group.create_task(do_piece(steps, chunks))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         return todo.order, await self._call("finish", job, job, todo.order)
@@ -87,7 +81,7 @@ class Runner:
                 job.status = "running" if job.is_open else job.status
                 try:
                     with self._meters.task_seconds.labels(task).time():
-                        answer = await getattr(self._workers, task)(*arguments)
+                        answer = await _to_its_end(getattr(self._workers, task)(*arguments))
                 except WorkerLost:
                     deaths += 1
                     answer = Trouble(f"its worker died {deaths} times during {task}", deaths < MOST_DEATHS)
@@ -99,3 +93,13 @@ class Runner:
             self._meters.retries.labels(task).inc()
             await asyncio.sleep(min(2**tries, LONGEST_PAUSE))
         raise RunFailed(answer.reason)
+
+
+async def _to_its_end(call: Awaitable[Any]) -> Any:
+    """A worker's thread cannot be cancelled, so a cancelled job keeps its slot until the worker is free."""
+    running = asyncio.ensure_future(call)
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        await asyncio.gather(running, return_exceptions=True)
+        raise

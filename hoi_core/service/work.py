@@ -2,20 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from typing import ParamSpec, TypeVar
 
 from PIL import Image
 
-from hoi_core.errors import is_systemic, reading_input, reason_of
+from hoi_core.errors import RunFailed, is_systemic, reading_input, reason_of
 from hoi_core.media.sound import Sound
+from hoi_core.progress import interruptible
 from hoi_core.render.chunks import Outcome, edited, encode_chunk, joined
 from hoi_core.render.inputs import Inputs
 from hoi_core.render.model import Model
 from hoi_core.render.order import VERSION, Desk, Order, Renderer, Tasks, chunks_of
 from hoi_core.render.steps import Step
 from hoi_core.render.windows import WindowWorker
-from hoi_core.service.jobs import StoredJob
+from hoi_core.service.jobs import JobFiles, StoredJob
 from hoi_core.service.settings import Settings
 from hoi_core.store import copy_file, read_json, staged, write_json
 
@@ -62,7 +63,8 @@ class Preparer:
         with reading_input():
             video, product = inputs.name_video(job.video, renderer == "draft"), inputs.name_product(job.product)
         inputs.prepare_product(job.product, product)
-        inputs.prepare_video(job.video, video, self._settings.picture(job.id))
+        with interruptible(partial(self._stop_if_ended, job.id)):
+            inputs.prepare_video(job.video, video, self._settings.picture(job.id))
         order = Order(
             video=video,
             product=product,
@@ -83,6 +85,10 @@ class Preparer:
             for piece in tasks.pieces
         ]
         return Todo(order, pieces, sum(len(tasks.steps(piece)) for piece in tasks.pieces) + len(tasks.all_chunks))
+
+    def _stop_if_ended(self, job_id: str) -> None:
+        if not JobFiles(self._settings.store).is_open(job_id):
+            raise RunFailed("the job was cancelled")
 
 
 class Painter:
@@ -114,8 +120,8 @@ class Finisher:
         tasks, result, picture = self._desk.tasks(order), self._settings.result(job.id), self._settings.picture(job.id)
         if job.request.kind == "keyframe":
             ((_, frame),) = edited(tasks, tasks.layout.appearances[0][:1], [])
-            with staged(picture) as partial:
-                Image.fromarray(frame).save(partial, "JPEG", quality=95)
+            with staged(picture) as file:
+                Image.fromarray(frame).save(file, "JPEG", quality=95, comment=order.notice)
             return None
         if (note := tasks.folder / "outcome.json").exists() and result.exists():
             return Outcome(**read_json(note, "outcome", VERSION))

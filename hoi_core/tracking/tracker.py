@@ -9,11 +9,11 @@ from upath import UPath
 from hoi_core.arrays import Frame, Mask
 from hoi_core.errors import InputError
 from hoi_core.listing import remembered_digest
-from hoi_core.media.masks import Masks, read_masks
+from hoi_core.media.masks import Masks, masks_digest, read_masks
 from hoi_core.media.shots import find_cuts, shots_of
 from hoi_core.media.video import Video
 from hoi_core.recipe import Tracking
-from hoi_core.store import content_digest, fingerprint
+from hoi_core.store import fingerprint
 from hoi_core.tracking.both_ways import Seed, follow_both_ways
 from hoi_core.tracking.faces import find_faces
 from hoi_core.tracking.finder import Finder
@@ -33,10 +33,10 @@ class Tracker:
         self.finder = Finder(settings, self.sam, device)
 
     def key(self, video_digest: str, start: float, end: float | None, target: Target) -> str:
-        """Names a track without decoding anything."""
+        """Names a track without decoding anything. The device does not count, so GPUs use what a draft showed."""
         if target.mask:
-            return fingerprint(video_digest, float(start), end, content_digest(target.mask, "mask"))
-        how: list[object] = [target.box, target.point, target.at, self.sam.name, self.sam.size]
+            return fingerprint(video_digest, float(start), end, masks_digest(target.mask))
+        how: list[object] = [target.box, target.point, target.at, self.settings.model, self.settings.size]
         if target.needs_detector:
             how += [
                 self.settings.detector,
@@ -80,7 +80,7 @@ class Tracker:
         return track
 
     def fingers_key(self, track_key: str) -> str:
-        return fingerprint(track_key, "fingers", self.sam.name, self.sam.size)
+        return fingerprint(track_key, "fingers", self.settings.model, self.settings.size)
 
     def fingers(self, video: Video, track: Track) -> Masks:
         key = self.fingers_key(track.key)

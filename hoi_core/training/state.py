@@ -72,4 +72,6 @@ class State:
             weights: dict[str, torch.Tensor] = transformer_class(self._stage)(**config).state_dict()
         for name in ("proj_out.weight", "proj_out.bias"):  # DiT's own start: predict nothing
             weights[name].zero_()
+        # The default suits inputs of unit variance, and most channels of cosine latents are far smaller.
+        weights["patch_embedding.weight" if self._stage == "video" else "x_embedder.weight"] *= 4
         return weights

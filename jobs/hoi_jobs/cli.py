@@ -152,7 +152,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
-    from hoi_core.errors import InputError, RunFailed
+    from hoi_core.errors import InputError, RunFailed, is_systemic
     from hoi_jobs import commands
 
     handler = logging.StreamHandler()
@@ -163,7 +163,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     on_term = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that partial files are removed
     try:
         status: int = getattr(commands, arguments.command)(arguments)
-    except (InputError, RunFailed, OSError, FloatingPointError) as error:
+    except Exception as error:
+        if not (isinstance(error, InputError | RunFailed | FloatingPointError) or is_systemic(error)):
+            raise
         is_input = isinstance(error, InputError)
         print(f"hoi {arguments.command}: {' '.join(str(error).splitlines()) if is_input else error}", file=sys.stderr)
         return WRONG_INPUT if is_input else FAILED

@@ -56,15 +56,17 @@ def catalog(arguments: Namespace) -> int:
     cache = require_folder(locate(arguments.cache or out / STATE / "cache"))
     videos, products = list_videos(locate(arguments.videos), out), list_products(locate(arguments.products), out)
     pairs = list_pairs(videos, products, read_table(locate(arguments.pairs), PairRow) if arguments.pairs else None)
+    from hoi_core.catalog.folder import Folder
     from hoi_core.catalog.plan import Request
     from hoi_core.catalog.summary import dry_run
-    from hoi_pipelines.catalog import catalog
 
     caps = (arguments.limit, arguments.max_gpu_hours)
-    request = Request(pairs, _model(arguments), out, cache, *caps, bool(arguments.refresh), arguments.prune)
+    request = Request(pairs, _model(arguments), Folder(out), cache, *caps, bool(arguments.refresh), arguments.prune)
     if arguments.dry_run:
         print(*dry_run(request), sep="\n")
         return DONE
+    from hoi_pipelines.catalog import catalog
+
     statuses = {row["status"] for row in catalog(request)}
     print(out / RESULTS)
     if statuses - {"removed"} == {"failed"}:

@@ -131,14 +131,14 @@ class CatalogRun:
         self._client.log_dict(self._id, model.recipe.model_dump(mode="json"), "recipe.yaml")
 
     @_survives_an_outage
-    def finish(self, status: str, rows: list[dict[str, Any]], rendered: list[str]) -> None:
-        """Counts are of the whole catalog; time and scores are of the pairs that this run `rendered`."""
+    def finish(self, status: str, rows: list[dict[str, Any]], rendered: list[str], gpu_seconds: float) -> None:
+        """Counts are of the whole catalog; scores are of the pairs that this run `rendered`."""
         outputs = {f"{name}.mp4" for name in rendered}
         own = [row for row in rows if row.get("output") in outputs]
         counts = Counter(row["status"] for row in rows)
         figures: dict[str, float] = {f"pairs_{name}": counts[name] for name in STATUSES}
         figures |= {"pairs_rendered": len(own), "pairs_flagged": sum(bool(row.get("flags")) for row in rows)}
-        figures["gpu_hours"] = sum(row["gpu_seconds"] for row in own) / 3600
+        figures["gpu_hours"] = gpu_seconds / 3600
         figures |= {name: fmean(row[name] for row in own) for name in ("product_score", "leftover", "flicker") if own}
         now = round(1000 * time.time())
         self._client.log_batch(self._id, [Metric(name, value, now, 0) for name, value in figures.items()])

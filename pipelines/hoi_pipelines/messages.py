@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -15,6 +16,7 @@ from hoi_pipelines.pools import Pool
 from hoi_pipelines.streaming import CRASHED, counted_try, flow
 
 Kind = TypeVar("Kind", bound=Message)
+LONGEST_PAUSE = 900  # seconds
 
 
 def exchange(messages: list[Kind], stages: Sequence[tuple[Callable[[], Any], Pool]], run: str) -> Iterator[Kind]:
@@ -33,20 +35,25 @@ def _packed(message: Message) -> str:
 
 class _Actor:
     def __init__(self, stage: Callable[[], Any], kind: type[Message], run: str) -> None:
-        self.stage, self.kind, self.run = stage(), kind, run
+        self.stage, self.kind, self.run, self.troubles = stage(), kind, run, 0
 
     def __call__(self, text: str) -> list[str]:
         message = self.kind.model_validate(json.loads(text))
         if message.ending:
             return [text]
-        with counted_try(self.run, type(self.stage).__name__, text) as may_try:
-            ending, reason = "failed", CRASHED
-            try:
+        if self.troubles:  # a broken GPU fails at once, so it would take most of the queue
+            time.sleep(min(2**self.troubles, LONGEST_PAUSE))
+        ending, reason = "failed", CRASHED
+        try:
+            # Deaths count only while nothing is stored between them: a long shot may outlive many spot nodes.
+            with counted_try(self.run, type(self.stage).__name__, text, message.files_stored()) as may_try:
                 if may_try:
-                    return [_packed(result) for result in self.stage(message)]
-            except Exception as error:
-                is_fatal = isinstance(error, ModelError | FormatError)
-                ending, reason = "fatal" if is_fatal else "again" if is_systemic(error) else "failed", reason_of(error)
+                    results, self.troubles = self.stage(message), 0
+                    return [_packed(result) for result in results]
+        except Exception as error:
+            is_fatal = isinstance(error, ModelError | FormatError)
+            ending, reason = "fatal" if is_fatal else "again" if is_systemic(error) else "failed", reason_of(error)
+            self.troubles += ending == "again"
         return [_packed(message.model_copy(update={"ending": ending, "reason": reason}))]
 
 
@@ -65,6 +72,8 @@ class RayCommons:
         self._account, self._spent = self._account or uuid.uuid4().hex, self._spent + seconds  # one for each worker
         _internal_kv_put(f"{self._run}/spent/{self._account}", str(self._spent))
 
+    def spent(self) -> float:
+        return sum(float(_internal_kv_get(account)) for account in _internal_kv_list(f"{self._run}/spent/"))
+
     def seconds_left(self) -> float:
-        accounts = _internal_kv_list(f"{self._run}/spent/") if self._cap < math.inf else []
-        return self._cap - sum(float(_internal_kv_get(account)) for account in accounts)
+        return self._cap - self.spent() if self._cap < math.inf else math.inf

@@ -22,7 +22,7 @@ from hoi_core.recipe import Recipe
 from hoi_core.reports.dataset_page import write_dataset_page
 from hoi_core.training.dataset import Dataset, encoding_of, stored_shards
 from hoi_core.training.manifest import Manifest
-from hoi_pipelines.pools import plan_pools, share_of
+from hoi_pipelines.pools import plan_pools
 from hoi_pipelines.runtime import ray_session
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ BYTES_A_PART = 5e6  # a low guess, to know how many actors a few long recordings
 def prepare(rows: list[VideoRow], recipe: Recipe, root: UPath, cache: UPath) -> Dataset:
     check_splits(rows)
     workspace = Workspace(recipe, encoding_of(recipe), root, cache)
-    ledger = Ledger(workspace, rows, share_of("track", recipe).device)
+    ledger = Ledger(workspace, rows)
     items = list(ledger.known.values())
     if new := [row for row in rows if row.id not in ledger.known]:
         log.info("%d clips, %d of them new or changed", len(rows), len(new))

@@ -1,14 +1,17 @@
 """Bundles in MLflow's model registry."""
 
 import logging
+import platform
 import re
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from mlflow.artifacts import download_artifacts
 from mlflow.exceptions import MlflowException
 
 from hoi_core.bundle import Bundle
-from hoi_core.errors import InputError
+from hoi_core.errors import InputError, ModelError
 from hoi_core.store import fingerprint, kept_copy, locate
 from hoi_pipelines.experiments import connect, tracking_uri
 
@@ -63,8 +66,15 @@ def registered_bundle(address: str) -> Bundle:
     log.info("%s is version %s", address, model.version)
     if not model.run_id:
         return Bundle.open(locate(model.source))
+    fetch = partial(_local_copy, model.run_id, model.source, tracking_uri())
+    return replace(Bundle.open(locate(fetch())), fetch=fetch)
 
+
+def _local_copy(run_id: str, source: str, uri: str) -> Path:
     def download(copy: Path) -> None:
-        Path(download_artifacts(model.source, dst_path=str(copy.parent), tracking_uri=tracking_uri())).rename(copy)
+        try:
+            Path(download_artifacts(source, dst_path=str(copy.parent), tracking_uri=uri)).rename(copy)
+        except MlflowException as error:
+            raise ModelError(f"{platform.node()} cannot download the bundle {source}: {error.message}") from error
 
-    return Bundle.open(locate(kept_copy(fingerprint(model.run_id, model.source), download)))
+    return kept_copy(fingerprint(run_id, source), download)

@@ -5,6 +5,7 @@ import logging
 import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from hoi_core.render.model import Model
 from hoi_core.render.order import Order
 from hoi_core.render.steps import Step
 from hoi_core.service.api import build_api
+from hoi_core.service.gate import Gate
 from hoi_core.service.jobs import open_store
 from hoi_core.service.office import Office
 from hoi_core.service.runner import WorkerLost, Workers
@@ -48,6 +50,11 @@ def run_service(model: Model, settings: Settings, host: str, port: int, announce
             pools = rendering_pools(model.recipe, bool(model.bundle), live_nodes(), can_grow, is_service=True)
             http = {"host": host, "port": port}
             serve.start(proxy_location="HeadOnly", http_options=http, logging_config=QUIET)
+            live = serve.context._get_global_client().http_config
+            if (live.host, live.port) != (host, port):
+                raise InputError(
+                    f"this cluster's Serve listens on {live.host}:{live.port}: give those, or run `serve shutdown`"
+                )
             serve.delete(name)  # left by a command that was killed; two would both write the jobs
             try:
                 try:
@@ -68,7 +75,12 @@ def application(model: Model, settings: Settings, pools: dict[str, Pool]) -> Any
     wish = model.recipe.rendering
 
     def deployed(replica: type, pool: Pool, slots: int, idle: int, *arguments: Any) -> Any:
-        scaling = {"min_replicas": min(idle, pool.count), "max_replicas": pool.count, "target_ongoing_requests": 1}
+        # Half full is the target, so the replicas double for as long as their gate keeps them full.
+        scaling = {
+            "min_replicas": min(idle, pool.count),
+            "max_replicas": pool.count,
+            "target_ongoing_requests": slots / 2,
+        }
         return serve.deployment(
             replica,
             ray_actor_options={"num_cpus": pool.share.cpus, "num_gpus": pool.share.gpus},
@@ -83,24 +95,41 @@ def application(model: Model, settings: Settings, pools: dict[str, Pool]) -> Any
         render and deployed(Renderer, render, wish.batch, wish.idle_workers, render.share.device),
         deployed(Encoder, encode, 1, 1, settings),
     )
-    slots = (TRACKING_THREADS * inputs.count, wish.batch * (render.count if render else 1), encode.count)
+    counts = {"render": render.count if render else 1, "encode": encode.count}
     # One replica, since it alone writes the jobs. If it dies, Serve starts another, which reads them back.
     api = serve.deployment(
         serve.ingress()(Api), name="Api", ray_actor_options={"num_cpus": 0}, max_ongoing_requests=1000
     )
-    return api.options(graceful_shutdown_timeout_s=5).bind(model, settings, slots, *handles)
+    return api.options(graceful_shutdown_timeout_s=5).bind(model, settings, counts, *handles)
 
 
 class Api:
-    def __init__(self, model: Model, settings: Settings, slots: tuple[int, int, int], *handles: Any) -> None:
+    async def __init__(self, model: Model, settings: Settings, most_replicas: dict[str, int], *handles: Any) -> None:  # type: ignore[misc]
         _listen_on_this_node_only()
         tracker, renderer, encoder = handles
         methods = ((tracker, "prepare"), (renderer, "render"), (encoder, "encode"), (encoder, "finish"))
         prepare, render, encode, finish = (partial(_call, handle, method) for handle, method in methods)
-        self._api = build_api(Office(settings, Workers(prepare, render, encode, finish, *slots)), model)
+        self._slots_each = {"render": model.recipe.rendering.batch, "encode": 1}
+        self._gates = {task: Gate(slots * most_replicas[task]) for task, slots in self._slots_each.items()}
+        self._fit_gates({})
+        # Tracking is not cut into tasks, so one of its threads is kept for short videos.
+        gates = self._gates | {"prepare": Gate(TRACKING_THREADS, kept_for_previews=1)}
+        self._api = build_api(Office(settings, Workers(prepare, render, encode, finish, gates)), model)
+        self._watch = asyncio.create_task(self._watch_replicas(serve.get_replica_context().app_name))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api
+
+    async def _watch_replicas(self, name: str) -> None:
+        while True:
+            await asyncio.sleep(2)
+            with suppress(KeyError, RayError):  # the controller is restarting
+                deployments = (await asyncio.to_thread(serve.status)).applications[name].deployments
+                self._fit_gates({kind: status.replica_states.get("RUNNING", 0) for kind, status in deployments.items()})
+
+    def _fit_gates(self, running: dict[str, int]) -> None:
+        for task, deployment in (("render", "Renderer"), ("encode", "Encoder")):
+            self._gates[task].resize(self._slots_each[task] * max(running.get(deployment, 0), 1))
 
 
 async def _call(handle: Any, method: str, *arguments: Any) -> Any:
@@ -118,7 +147,7 @@ class Tracker:
         self._preparer = Preparer(model, settings, device)
 
     async def prepare(self, *arguments: Any) -> Any:
-        return await _in_a_thread(self._preparer.prepare, *arguments)
+        return await asyncio.to_thread(self._preparer.prepare, *arguments)
 
 
 class Renderer:
@@ -133,7 +162,7 @@ class Renderer:
 
     @serve.batch(max_batch_size=1, batch_wait_timeout_s=0.05)
     async def _render(self, batch: list[tuple[Order, Step]]) -> Any:
-        return await _in_a_thread(self._painter.render, batch)
+        return await asyncio.to_thread(self._painter.render, batch)
 
 
 class Encoder:
@@ -142,20 +171,10 @@ class Encoder:
         self._finisher = Finisher(model, settings)
 
     async def encode(self, *arguments: Any) -> Any:
-        return await _in_a_thread(self._finisher.encode, *arguments)
+        return await asyncio.to_thread(self._finisher.encode, *arguments)
 
     async def finish(self, *arguments: Any) -> Any:
-        return await _in_a_thread(self._finisher.finish, *arguments)
-
-
-async def _in_a_thread(task: Callable[..., Any], *arguments: Any) -> Any:
-    """A thread cannot be cancelled, so its request stays open as long as it runs, and Serve counts it."""
-    running = asyncio.ensure_future(asyncio.to_thread(task, *arguments))
-    try:
-        return await asyncio.shield(running)
-    except asyncio.CancelledError:
-        await running
-        raise
+        return await asyncio.to_thread(self._finisher.finish, *arguments)
 
 
 def _listen_on_this_node_only() -> None:

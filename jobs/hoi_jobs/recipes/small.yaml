@@ -23,22 +23,39 @@ keyframe:
   panel: 0.25
   prediction: correction
   training:
-    {steps: 1300, batch: 8, micro_batch: 8, learning_rate: 0.002, warmup: 50, decay_share: 0.5, shift: 8, outside_weight: 0.2}
+    steps: 1900
+    batch: 6
+    micro_batch: 6
+    learning_rate: 0.0015
+    warmup: 50
+    decay_share: 0.5
+    shift: 30
+    outside_weight: 0.2
+    huber: 0.015
   sampling: {steps: 4, shift: 8}
 video:
-  codec: {kind: cosine, channels: 28}
+  codec: {kind: cosine, channels: 64}
   transformer:
-    in_channels: 60  # 28 noisy, 4 mask and 28 condition channels
-    out_channels: 28
-    num_layers: 3
+    in_channels: 132  # 64 noisy, 4 mask and 64 condition channels
+    out_channels: 64
+    num_layers: 2
     num_attention_heads: 4
     attention_head_dim: 32
-    ffn_dim: 256
+    ffn_dim: 768
     text_dim: 16
     freq_dim: 64
   prediction: correction
   training:
-    {steps: 1050, batch: 4, micro_batch: 4, learning_rate: 0.002, warmup: 50, decay_share: 0.5, shift: 8, outside_weight: 0.2}
+    steps: 2300
+    batch: 2
+    micro_batch: 2
+    learning_rate: 0.0015
+    warmup: 50
+    decay_share: 0.5
+    shift: 30
+    outside_weight: 0.2
+    huber: 0.015  # a squared error smears what it is unsure of, hand and background, over the product
   sampling: {steps: 4, shift: 8}
 upkeep:
-  log_every: 150
+  log_every: 250
+  validate_every: 1000

@@ -1,0 +1,177 @@
+"""Takes a catalog's pairs through Ray Data: track and cut out, then render -> encode and join.
+
+A lost worker takes its message with it, so whatever is still open after a round goes into another.
+"""
+
+import logging
+import time
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from functools import cache, partial
+from typing import Any
+
+from hoi_core.catalog.estimate import Estimate
+from hoi_core.catalog.plan import Entry, Plan
+from hoi_core.catalog.results import write_results
+from hoi_core.catalog.stages import Encode, Prepare, Preparing, Render, Rendering
+from hoi_core.catalog.summary import in_words
+from hoi_core.errors import RunFailed
+from hoi_core.listing import files_under
+from hoi_core.render.order import chunks_of, pieces_of
+from hoi_pipelines.messages import Kind, RayCommons, exchange
+from hoi_pipelines.pools import Pool, rendering_pools
+from hoi_pipelines.resources import can_grow, live_nodes
+from hoi_pipelines.streaming import TRIES
+
+log = logging.getLogger(__name__)
+RESULTS_SECONDS, PROGRESS_SECONDS = 300, 30
+MESSAGES_A_WAVE = 20_000  # each is a block that the driver holds
+TROUBLES_A_WORKER = 6  # in a row, with nothing finished in between
+
+
+class Rounds:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.model, self._name = plan, plan.model, uuid.uuid4().hex
+        self.finished: list[str] = []
+        self.gpu_seconds = 0.0
+        self._open: dict[str, Entry] = {}
+        self._troubles: Counter[str] = Counter()
+        self._saved = self._reported = time.monotonic()
+
+    def work_through(self, due: list[Entry], gpu_hours: float | None) -> None:
+        self._open = {entry.pair.name: entry for entry in due}
+        for _ in self._rounds():
+            if self._prepare_inputs():
+                break
+
+        estimate, ready = Estimate(self.plan), list(self._open.values())
+        chosen = estimate.within(ready, gpu_hours)
+        self._open, is_capped = {entry.pair.name: entry for entry in chosen}, len(chosen) < len(ready)
+        for entry in chosen:
+            assert entry.origin
+            entry.origin.flops, entry.reason = estimate.flops(entry.pair), None
+        if self.model.bundle and chosen:
+            hours = in_words(estimate.hours(chosen))
+            log.info("rendering %d pairs: about %s, %s", len(chosen), hours, estimate.assumption)
+        write_results(self.plan)
+        for round_ in self._rounds():
+            commons = RayCommons(self._name, round_, gpu_hours)
+            for wave in self._waves():
+                is_capped |= self._render(wave, commons)
+            self._look_again()
+        if is_capped:
+            log.info("--max-gpu-hours %g is reached; run the command again to go on", gpu_hours)
+
+    def _rounds(self) -> Iterator[int]:
+        def standing() -> tuple[int, int]:
+            return len(self._open), len(files_under(self.plan.folder.state / "work"))
+
+        round_ = in_vain = 0
+        while self._open:
+            if in_vain > TRIES + self.model.recipe.cluster.restarts:
+                raise RunFailed(f"workers keep dying, and {len(self._open)} pairs are not done (a rerun resumes them)")
+            if round_:
+                log.warning("a worker was lost or failed: another round for %d pairs", len(self._open))
+            before = standing()
+            yield round_
+            round_, in_vain = round_ + 1, (in_vain + 1) * (standing() == before)
+
+    def _prepare_inputs(self) -> bool:
+        """Whether all that the open pairs need is in the cache now."""
+        plan, needing, wanted = self.plan, defaultdict(list), {}
+        for entry in self._open.values():
+            video, product = entry.pair.video, entry.pair.product
+            for message in (
+                Preparing(name=f"video {video.id}", video=(video, plan.video_keys[video.id])),
+                Preparing(name=f"product {product.id}", product=(product, plan.product_keys[product.id])),
+            ):
+                needing[message.name].append(entry)
+                wanted[message.name] = message
+        waiting = {name: message for name, message in wanted.items() if not plan.inputs.has(message.keys)}
+        if not waiting:
+            return True
+        messages = sorted(waiting.values(), key=lambda message: not message.video)  # the slow ones first
+        to_track = sum(bool(message.video) for message in messages)
+        log.info("tracking %d videos and cutting out %d products", to_track, len(messages) - to_track)
+        pool = self._pools()["inputs"].at_most(len(messages))
+        stage = partial(Prepare, self.model, plan.folder, plan.inputs.cache, pool.share.device)
+        for message in self._exchange(messages, [(stage, pool)]):
+            waiting.pop(message.name, None)
+            for entry in needing[message.name] if message.ending == "failed" else ():
+                if self._open.pop(entry.pair.name, None):
+                    entry.reason = message.reason
+            self._report(f"{len(waiting)} videos and products to go")
+        return not waiting
+
+    def _waves(self) -> Iterator[list[Rendering]]:
+        plan, wave = self.plan, list[Rendering]()
+        pieces = cache(lambda keys: pieces_of(plan.inputs.prepared.survey(keys).boxes))
+        for name, entry in list(self._open.items()):
+            assert entry.origin
+            if len(wave) >= MESSAGES_A_WAVE:
+                yield wave
+                wave = []
+            order = plan.order(entry.pair)
+            for piece in pieces(order.video):
+                message = Rendering(name=name, order=order, origin=entry.origin, piece=(piece.start, piece.stop))
+                wave += [message] if self.model.bundle else message.in_parts(chunks_of(piece, self.model.recipe))
+        yield wave
+
+    def _render(self, wave: list[Rendering], commons: RayCommons) -> bool:
+        """Whether the cap stopped any."""
+        model, folder, pools, is_capped = self.model, self.plan.folder, self._pools(), False
+        encoders = pools["encode"] if model.bundle else pools["encode"].at_most(len(wave))
+        stages: list[tuple[Any, Pool]] = [(partial(Encode, model, folder, commons), encoders)]
+        if model.bundle:
+            renderers = pools["render"].at_most(len(wave))
+            stages.insert(0, (partial(Render, model, folder, commons, renderers.share.device), renderers))
+        try:
+            for message in self._exchange(wave, stages):
+                if entry := self._open.pop(message.name, None):
+                    is_capped |= message.ending == "capped"
+                    if message.ending == "failed":
+                        entry.reason = message.reason
+                    elif message.record:
+                        entry.state, entry.record = "current", message.record
+                        self.finished.append(message.name)
+                self._report(f"{len(self.finished)} pairs done, {len(self._open)} to go")
+        finally:
+            self.gpu_seconds = commons.spent()
+        return is_capped
+
+    def _exchange(self, messages: list[Kind], stages: list[tuple[Any, Pool]]) -> Iterator[Kind]:
+        """What met a failing machine or store is held back for the next round, and fails in its third."""
+        in_a_row, troubled = 0, set()
+        for message in exchange(messages, stages, self._name):
+            if message.ending != "again":
+                in_a_row = 0
+                yield message
+                continue
+            if (in_a_row := in_a_row + 1) > TROUBLES_A_WORKER * stages[0][1].count:
+                raise RunFailed(f"the workers keep failing (a rerun resumes): {message.reason}")
+            if message.name not in troubled:
+                log.warning("%s: %s", message.name, message.reason)
+                troubled.add(message.name)
+                self._troubles[message.name] += 1
+                if self._troubles[message.name] >= TRIES:
+                    yield message.model_copy(update={"ending": "failed"})
+
+    def _look_again(self) -> None:
+        """A worker may have finished a pair and died before it could say so."""
+        for name, entry in list(self._open.items()):
+            if entry.origin and (record := self.plan.folder.current_record(name, entry.origin)):
+                entry.state, entry.record = "current", record
+                self.finished.append(name)
+                del self._open[name]
+
+    def _pools(self) -> dict[str, Pool]:
+        return rendering_pools(self.model.recipe, bool(self.model.bundle), live_nodes(), can_grow)
+
+    def _report(self, progress: str) -> None:
+        if (now := time.monotonic()) - self._reported > PROGRESS_SECONDS:
+            log.info("%s", progress)
+            self._reported = now
+        if now - self._saved > RESULTS_SECONDS:
+            write_results(self.plan)
+            self._saved = now
