@@ -115,6 +115,8 @@ def test_every_pair_has_a_row_and_a_bad_photo_fails_only_its_own(made):
     assert (row["video.name"], row["product.name"], row["video.seed"]) == ("Ann", "Tea", "x")
     assert 0 < row["gpu_seconds"] < row["seconds"]
     assert (row["product_score"] > 0.5, row["edited_share"]) == (True, 20 / 21)
+    assert (row["dropouts"], row["worst_at"], "dropout" in row["flags"]) == (1, 4 / 25, True)
+    assert rows["plain", "00123"]["dropouts"] == 0
     assert len({row["seed"] for row in rows.values()}) == 6
     assert not snapshot(root / "out/_catalog/work")
     assert [len(snapshot(root / "out/_catalog/cache" / kind)) for kind in ("surveys", "products")] == [2, 2]

@@ -19,7 +19,7 @@ COLUMNS = {
         ("risk", "product_score", "leftover", "flicker", "edited_share", "worst_at", "seconds", "gpu_seconds"),
         pa.float64(),
     ),
-    **dict.fromkeys(("frames", "seed"), pa.int64()),
+    **dict.fromkeys(("dropouts", "frames", "seed"), pa.int64()),
     "finished_at": pa.timestamp("ms", "UTC"),
     **dict.fromkeys(("video_sha256", "image_sha256", "inputs_hash", "model", "model_digest"), pa.string()),
 }
@@ -33,6 +33,7 @@ ON_THE_PAGE = (
     "leftover",
     "flicker",
     "edited_share",
+    "dropouts",
     "worst_at",
 )
 STATUSES = ("failed", "done", "stale", "pending", "removed")
@@ -71,7 +72,7 @@ def _of_record(name: str, record: Record) -> dict[str, Any]:
     row = _of_origin(record.origin) | record.outcome.model_dump(exclude={"scores", "size"})
     if scores := record.outcome.scores:
         row |= {"product_score": scores.product, "leftover": scores.leftover, "flicker": scores.flicker}
-        row["edited_share"] = scores.edited
+        row |= {"edited_share": scores.edited, "dropouts": scores.dropouts}
         row |= {"risk": scores.risk, "flags": ",".join(scores.flags)}
     return row | {"output": f"{name}.mp4", "finished_at": record.finished_at}
 

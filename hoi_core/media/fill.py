@@ -38,3 +38,9 @@ def convex_hull(mask: Mask) -> Mask:
         contours, _ = cv2.findContours(mask.astype(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
         cv2.fillConvexPoly(hull, cv2.convexHull(np.concatenate(contours)), 1)
     return hull > 0
+
+
+def without_holes(mask: Mask) -> Mask:
+    outside = np.pad(mask, 1).astype(np.uint8)
+    cv2.floodFill(outside, None, (0, 0), 2)
+    return outside[1:-1, 1:-1] != 2

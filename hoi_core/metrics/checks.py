@@ -1,10 +1,12 @@
-"""Three checks on a result that need neither a model nor the true video. They order results for a person to review.
+"""Checks on a result that need neither a model nor the true video. They order results for a person to review.
 
-All are made on a small square that travels and turns with the product, in Lab with lightness at half weight, since a
-model relights the product.
+Pixels are compared on a small square that travels and turns with the product, in Lab with lightness at half weight,
+since a model relights the product.
 """
 
+import math
 from collections import deque
+from itertools import pairwise
 from statistics import fmean
 
 import cv2
@@ -12,12 +14,14 @@ import numpy as np
 from pydantic import BaseModel
 
 from hoi_core.arrays import Array, Boxes, Frame, MaskSequence
+from hoi_core.layout.box_track import BoxTrack
 from hoi_core.layout.geometry import turn
 from hoi_core.layout.plan import Layout
 from hoi_core.layout.view import View
 from hoi_core.media.fill import fill_from, grow
 
 SIDE, OVERSAMPLING = 64, 3
+DROPOUT_SECONDS = 0.5
 SAME_COLOUR = 15  # delta E
 LEAST_PRODUCT, MOST_LEFTOVER, MOST_FLICKER, LEAST_EDITED = 0.5, 0.05, 2.0, 0.5  # beyond these a result is flagged
 
@@ -27,11 +31,14 @@ class Scores(BaseModel):
     leftover: float  # the share of the old object that still shows beside the product
     flicker: float  # delta E by which a frame departs from its neighbours' mean, beyond the source's own
     edited: float = 1  # the share of the video's frames on which the object was found
+    dropouts: int = 0  # times that it was lost for a moment, and may show as it was
 
     @classmethod
-    def worst(cls, many: list["Scores"], edited: float) -> "Scores":
+    def worst(cls, many: list["Scores"], edited: float, dropouts: int) -> "Scores":
         products, leftovers, flickers = zip(*((one.product, one.leftover, one.flicker) for one in many), strict=True)
-        return cls(product=min(products), leftover=max(leftovers), flicker=max(flickers), edited=edited)
+        return cls(
+            product=min(products), leftover=max(leftovers), flicker=max(flickers), edited=edited, dropouts=dropouts
+        )
 
     @property
     def risks(self) -> dict[str, float]:
@@ -41,6 +48,7 @@ class Scores(BaseModel):
             "leftover": self.leftover / MOST_LEFTOVER,
             "flicker": self.flicker / MOST_FLICKER,
             "unedited": (1 - self.edited) / (1 - LEAST_EDITED),
+            "dropout": math.sqrt(2 * self.dropouts),
         }
 
     @property
@@ -50,6 +58,16 @@ class Scores(BaseModel):
     @property
     def flags(self) -> list[str]:
         return [name for name, risk in self.risks.items() if risk > 1]
+
+
+def find_dropouts(boxes: BoxTrack, fps: float) -> list[range]:
+    """The short gaps between two appearances in one shot."""
+    gaps = (range(before.stop, after.start) for before, after in pairwise(boxes.appearances))
+    return [
+        gap
+        for gap in gaps
+        if 0 < len(gap) < DROPOUT_SECONDS * fps and not any(gap.start <= cut <= gap.stop for cut in boxes.cuts)
+    ]
 
 
 class Checker:

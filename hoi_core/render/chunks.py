@@ -12,7 +12,7 @@ from hoi_core.errors import InputError
 from hoi_core.layout.paste import paste_back
 from hoi_core.listing import remembered_digest
 from hoi_core.media.mp4 import Sound, join_mp4, write_mp4
-from hoi_core.metrics.checks import Checker, Scores
+from hoi_core.metrics.checks import Checker, Scores, find_dropouts
 from hoi_core.render.draft import DraftRenderer
 from hoi_core.render.order import VERSION, Tasks
 from hoi_core.render.patches import Patches
@@ -89,6 +89,8 @@ def joined(tasks: Tasks, out: UPath, sound: Sound | None) -> Iterator[tuple[Outc
     notes = {chunk: ChunkNote(**read_json(tasks.chunk_path(chunk), "chunk", VERSION)) for chunk in chunks}
     scored = {chunk: note.scores for chunk, note in notes.items() if note.scores}
     worst = max(scored, key=lambda chunk: scored[chunk].risk, default=chunks[0])
+    dropouts, edited_share = find_dropouts(tasks.survey.boxes, video.timeline.fps), sum(map(len, scored)) / len(video)
+    look_at = _middle(dropouts[0] if dropouts else worst)
     with staged(out) as partial:
         join_mp4(partial, [tasks.chunk_path(chunk, "clip") for chunk in chunks], video.timeline, sound, order.notice)
         gpu_seconds = sum(note.gpu_seconds for note in notes.values())
@@ -96,8 +98,8 @@ def joined(tasks: Tasks, out: UPath, sound: Sound | None) -> Iterator[tuple[Outc
             frames=len(video),
             seconds=gpu_seconds + sum(note.seconds for note in notes.values()) + time.monotonic() - began,
             gpu_seconds=gpu_seconds,
-            scores=Scores.worst(list(scored.values()), sum(map(len, scored)) / len(video)) if scored else None,
-            worst_at=float(video.timeline.stamps[_middle(worst)] * video.timeline.time_base),
+            scores=Scores.worst(list(scored.values()), edited_share, len(dropouts)) if scored else None,
+            worst_at=float(video.timeline.stamps[look_at] * video.timeline.time_base),
             size=partial.stat().st_size,
         )
         yield outcome, tasks.chunk_path(worst, "jpg")

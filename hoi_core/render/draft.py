@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import cv2
 import numpy as np
-from scipy.ndimage import binary_fill_holes
 
 from hoi_core.arrays import Array, Frame, Mask, MaskSequence
 from hoi_core.layout.box_track import BoxTrack
@@ -13,7 +12,7 @@ from hoi_core.layout.hole import margin
 from hoi_core.layout.paste import paste_back
 from hoi_core.layout.plan import Layout
 from hoi_core.layout.view import View
-from hoi_core.media.fill import convex_hull, fill_from, grow
+from hoi_core.media.fill import convex_hull, fill_from, grow, without_holes
 from hoi_core.recipe import Hole
 
 
@@ -39,7 +38,7 @@ class DraftRenderer:
 
 def _swap(source: Frame, old: Mask, hand: Mask, product: Array, slack: float) -> Frame:
     """`slack` is how many pixels of the old object may lie outside its mask."""
-    old = old | binary_fill_holes(old) & ~hand  # SAM leaves out bright reflections
+    old = old | without_holes(old) & ~hand  # SAM leaves out bright reflections
     hand = hand & ~grow(old, 1)  # the hand's rim is tinted by the old object
     gone = grow(old, slack)
     # Skin is kept out of the fill, or it would smear across the background.
