@@ -4,7 +4,7 @@ import importlib.util
 import io
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
-from itertools import islice
+from itertools import groupby
 from pathlib import Path
 
 from upath import UPath
@@ -13,15 +13,17 @@ from hoi_core.arrays import Frame
 from hoi_core.media.mp4 import write_mp4
 from hoi_core.media.video import Timeline, Video
 
+KEY_INTERVAL = 16
+
 
 def write_clean_clip(frames: Iterable[Frame], count: int, fps: float, path: UPath) -> None:
     """On one thread, since x264's output depends on their number and every node must write the same clip."""
     timeline = Timeline(1 / Fraction(fps).limit_denominator(1001), tuple(range(count)), 1)
-    write_mp4(path, frames, timeline, crf=10, key_interval=16, threads=1)
+    write_mp4(path, frames, timeline, crf=10, key_interval=KEY_INTERVAL, threads=1)
 
 
 class CleanClip:
-    """decord misreads many users' files, but seeks well in these. Where it has no build, PyAV reads from the start."""
+    """decord misreads many users' files, but seeks well in these. Where it has no build, PyAV does."""
 
     def __init__(self, path: UPath) -> None:
         self._decord = None
@@ -37,10 +39,11 @@ class CleanClip:
         return next(self.read(range(index, index + 1)))
 
     def read(self, frames: range) -> Iterator[Frame]:
-        """One at a time: a window of 4K frames is 2 GB."""
+        """A few at a time: a window of 4K frames is 2 GB."""
         if self._decord is None:
-            yield from islice(self._video.frames(), frames.start, frames.stop)
+            yield from self._video.frames(span=frames)
         else:
-            self._decord.seek_accurate(frames.start)
-            for _ in frames:
-                yield self._decord.next().asnumpy()
+            for _, group in groupby(frames, lambda index: index // KEY_INTERVAL):
+                block = self._decord.get_batch(list(group)).asnumpy()
+                self._decord.seek(0)  # or its thread decodes the rest of the clip into memory meanwhile
+                yield from block
