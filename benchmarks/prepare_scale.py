@@ -9,6 +9,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+
 from films import FPS, write_table
 from measure import Cost, hardware, hoi
 

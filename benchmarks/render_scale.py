@@ -11,16 +11,16 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-from films import FPS, write_table
-from measure import hardware, hoi
 from PIL import Image
 
+from films import FPS, write_table
 from hoi_core.media.tables import read_video_table
 from hoi_core.media.video import Video
 from hoi_core.recipe import Tracking
 from hoi_core.render.inputs import Inputs
 from hoi_core.store import locate
 from hoi_core.studio.products import make_product
+from measure import hardware, hoi
 
 
 def length(folder: Path, bundle: str) -> None:

@@ -14,12 +14,10 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 import pytest
-import torch
 
-from chains import measure_chain
+from chained_windows import measure_chains
 from footage import times_of
 from hoi_core.bundle import Bundle
-from hoi_core.render.dit import DitRenderer
 from hoi_core.store import locate
 from nodes import family_of, in_background
 from support import QUICK, as_flags, command_line, hoi
@@ -100,9 +98,6 @@ def test_the_whole_demo_learns_to_swap_products_that_it_never_saw(folder):
     assert scores["hole"] - scores["hole_from_condition"] >= 2
     assert scores["product"] - scores["product_from_other_photo"] >= 2
 
-    bundle = Bundle.open(folder / "run" / "bundle")
-    renderer = DitRenderer(*bundle.load(bundle.recipe, torch.device("cpu")))
-    travel, drift, join_ratio, magenta = np.array([measure_chain(renderer, number) for number in range(16)]).T
-    print(f"drift {np.sort(drift).round(1)}, joins {np.sort(join_ratio).round(2)}")
+    travel, drift, _, magenta = np.array(measure_chains(Bundle.open(folder / "run" / "bundle"))).T
     assert (travel.min() > 20, magenta.max()) == (True, 0)
     assert drift.mean() < 3

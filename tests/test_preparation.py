@@ -55,6 +55,8 @@ def test_a_clean_clip_reads_at_random(folder):
     write_clean_clip(Video(write_video(folder / "in.ts", numbered(30))).frames(), 30, 25, folder / "clean.mp4")
     clip = CleanClip(folder / "clean.mp4")
     assert [numbers_of(clip.read(range(first, first + 2))) for first in (21, 3)] == [[21, 22], [3, 4]]
+    interrupted = [(frame, clip[2]) for frame in clip.read(range(14, 19))]
+    assert numbers_of(frame for frame, _ in interrupted) == [14, 15, 16, 17, 18]
 
 
 def test_a_recording_is_cut_at_its_shots_and_long_shots_into_parts(folder):

@@ -1,21 +1,29 @@
-"""What ten chained windows do to a product: measured on studio scenes, which know where it truly is."""
+"""What ten chained windows do to a product: measured on studio scenes, which know where it truly is.
 
+python benchmarks/chained_windows.py BUNDLE
+"""
+
+import argparse
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image
 from skimage.color import rgb2lab
 
+from hoi_core.bundle import Bundle
 from hoi_core.layout.plan import plan_swap
 from hoi_core.layout.product import Product
 from hoi_core.media.fill import grow
+from hoi_core.render.dit import DitRenderer
 from hoi_core.render.steps import plan_steps
 from hoi_core.render.swap import swap_frames
+from hoi_core.store import locate
 from hoi_core.studio.scene import FPS
 from hoi_core.studio.swaps import StudioSwap
 from hoi_core.tracking.boxes import fit_boxes
 
-WINDOWS, MAGENTA = 10, (255, 0, 255)
+SCENES, WINDOWS, MAGENTA = 16, 10, (255, 0, 255)
 
 
 class Chain(NamedTuple):
@@ -25,7 +33,7 @@ class Chain(NamedTuple):
     magenta: int  # pixels, when the old object was magenta and the product is green
 
 
-def measure_chain(renderer, number):
+def measure_chain(renderer: DitRenderer, number: int) -> Chain:
     recipe = renderer.conditioner.recipe
     stride = recipe.views.window - 1
     swap = StudioSwap(number, 1 + WINDOWS * stride)
@@ -52,3 +60,16 @@ def measure_chain(renderer, number):
     frames = swap_frames((shot.frame for shot in shots), layout, renderer)
     left = sum(int((np.abs(frame.astype(int) - MAGENTA).sum(axis=-1) < 150).sum()) for frame in frames)
     return Chain(float(travel), float(np.linalg.norm(by_window - by_window[0], axis=1).max()), float(ratio), left)
+
+
+def measure_chains(bundle: Bundle) -> list[Chain]:
+    renderer = DitRenderer(*bundle.load(bundle.recipe, torch.device("cuda" if torch.cuda.is_available() else "cpu")))
+    return [measure_chain(renderer, number) for number in range(SCENES)]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bundle")
+    chains = np.array(measure_chains(Bundle.open(locate(parser.parse_args().bundle))))
+    for name, values in zip(Chain._fields, chains.T, strict=True):
+        print(f"{name}: mean {values.mean():.2f}, from {values.min():.2f} to {values.max():.2f}")
