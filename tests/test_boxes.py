@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from hoi_core.layout.box_track import BoxTrack
 from hoi_core.layout.product import Product
 from hoi_core.studio.products import make_product
 from hoi_core.studio.scene import FPS, Scene
@@ -58,8 +59,12 @@ def test_studio_boxes_are_found_again_under_the_fingers(seed):
 
 
 def test_the_reference_comes_from_outside_the_window_unless_that_hides_the_object():
-    assert clearest_frame(np.array([0.8, 1, 1, 0.9]), window=range(1, 3)) == 3
-    assert clearest_frame(np.array([0.2, 1, 0.9, 0.3]), window=range(1, 3)) == 1
+    def clearest(*clearness, cuts=()):
+        return clearest_frame(BoxTrack(np.ones((4, 5)), np.ones((4, 5)), np.array(clearness), cuts), range(1, 3))
+
+    assert clearest(0.8, 1, 1, 0.9) == 3
+    assert clearest(0.2, 1, 0.9, 0.3) == 1
+    assert clearest(0.8, 1, 1, 0.9, cuts=[3]) == 0
 
 
 def test_the_reference_is_upright_and_has_no_finger_shaped_gap():

@@ -54,7 +54,7 @@ def test_fusion_is_equation_one():
 def test_frame_zero_is_the_key_frame_and_is_known():
     given = conditioner().video(Window(pixels(0), pixels(1), HOLE), KEY_FRAME)
     assert not given["hole"][:, :, 0].any()
-    assert torch.allclose(given["condition"][:, :, :1], CosineCodec(28, True).encode(pixels(3)[:, :, :1]), atol=0.01)
+    assert torch.allclose(given["condition"][:, :, :1], CosineCodec(64, True).encode(pixels(3)[:, :, :1]), atol=0.01)
 
 
 def test_neither_dit_is_told_what_was_in_the_hole():

@@ -47,7 +47,7 @@ def test_the_flop_count_includes_attention():
 
 def test_workers_beyond_the_batch_save_no_time(capsys):
     def hours(workers):
-        flags = as_flags([f"cluster={{workers: {workers}, peak_tflops: 0.001}}"])
+        flags = as_flags([f"cluster={{workers: {workers}, peak_tflops: 0.001}}", "video.training.batch=4"])
         assert main(["plan", "--recipe", "small", "--stage", "video", *flags]) == 0
         return float(re.search(r"([\d.]+) hours", capsys.readouterr().out)[1])
 

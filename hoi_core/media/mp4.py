@@ -43,7 +43,8 @@ def write_mp4(
     """
     frames, span = iter(frames), span or range(len(timeline.stamps))
     first, scaler = next(frames), VideoReformatter()
-    options = {"crf": str(crf), "g": str(key_interval), "x264-params": "stitchable=1"}  # one header for all chunks
+    # One header for all chunks, and the same bytes on every processor and in every run.
+    options = {"crf": str(crf), "g": str(key_interval), "x264-params": "stitchable=1:cpu-independent=1"}
     with staged(destination) as partial, _open_output(partial, timeline) as output:
         stream = _add_video_stream(output, first, timeline, colour, options)
         stream.codec_context.thread_count = threads
