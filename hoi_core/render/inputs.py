@@ -1,6 +1,5 @@
 """Tracks a video and cuts out a product, unless the cache has them."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -73,7 +72,8 @@ class Inputs:
         is_known = self.prepared.index_path(keys).exists()
         video = Video(locate(row.video), row.start, row.end, index=self.prepared.index(keys) if is_known else None)
         if not is_known:
-            self._save_if_unchanged(row, keys, partial(self.prepared.save_index, keys, video.index))
+            self._check_unchanged(row, keys)
+            self.prepared.save_index(keys, video.index)
         Target.of(row).check(video)
         for url, key in ((row.fingers, keys.fingers), (row.keep_mask, keys.keep)):
             if url and key and not track_path(self.cache, key).exists():
@@ -89,7 +89,8 @@ class Inputs:
         if not self.prepared.survey_path(keys).exists():
             if not track.boxes.appearances:
                 raise InputError(f"SAM could not outline the object that the detector found in {row.video}: give --box")
-            self._save_if_unchanged(row, keys, partial(self.prepared.save_survey, keys, Survey.of(track)))
+            self._check_unchanged(row, keys)
+            self.prepared.save_survey(keys, Survey.of(track))
         if keys.fingers and not row.fingers:
             self._tracker.fingers(video, track)
 
@@ -99,13 +100,11 @@ class Inputs:
         photo = read_photo(locate(row.image))
         product = given_outline(photo, row) or cut_out(photo, self._tracker.sam, row.box)
         product.image.thumbnail((TALLEST, TALLEST), Image.Resampling.LANCZOS)
-        self._save_if_unchanged(row, keys, partial(self.prepared.save_product, keys, Product(product.image)))
+        self._check_unchanged(row, keys)
+        self.prepared.save_product(keys, Product(product.image))
 
-    def _save_if_unchanged(
-        self, row: VideoRow | ProductRow, keys: VideoKeys | ProductKeys, save: Callable[[], None]
-    ) -> None:
+    def _check_unchanged(self, row: VideoRow | ProductRow, keys: VideoKeys | ProductKeys) -> None:
         """Hours may pass after naming, and what is stored under a wrong name would be wrong for ever."""
         now = self.name_video(row, False) if isinstance(row, VideoRow) else self.name_product(row)
         if now.identity != keys.identity:
             raise InputError(f"{row.video if isinstance(row, VideoRow) else row.image} changed while it was read")
-        save()

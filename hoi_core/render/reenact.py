@@ -72,10 +72,8 @@ def _start_chunks(tasks: Tasks, model: Model, device: str, encoders: ThreadPoolE
     """Runs the steps in this thread."""
     stored = tasks.stored()
     steps = [step for piece in tasks.pieces for step in tasks.open_steps(piece, stored)]
-    worker, todo = (
-        WindowWorker(model, device) if steps else None,
-        in_order(steps, tasks.open_chunks(tasks.all_chunks, stored)),
-    )
+    worker = WindowWorker(model, device) if steps else None
+    todo = in_order(steps, tasks.open_chunks(tasks.all_chunks, stored))
     for task in progress(todo, len(todo), "rendering windows"):
         if isinstance(task, range):
             yield encoders.submit(encode_chunk, tasks, task)
