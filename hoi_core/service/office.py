@@ -90,26 +90,22 @@ class Office:
             if job.request != request:
                 raise Conflict(f"that idempotency key belongs to {job.id}, whose request was another")
             return job
-        if request.kind == "source":  # it is the same for every product
-            sources = (
-                job
-                for job in self.jobs.values()
-                if job.request.kind == "source" and (job.is_open or job.status == "done")
-            )
-            wanted = (request.video, request.start, request.end)
-            is_upload = made_at(request.video, "file")  # a URL's content may change
-            if job := next(
-                (
-                    job
-                    for job in sources
-                    if is_upload and (job.request.video, job.request.start, job.request.end) == wanted
-                ),
-                None,
-            ):
-                return job
+        if job := self._same_source(request):
+            return job
         if sum(job.is_open for job in self.jobs.values()) >= self.settings.max_jobs:
             self.meters.refused.inc()
             raise QueueFull(f"{self.settings.max_jobs} jobs are unfinished, which is the limit")
+        return None
+
+    def _same_source(self, request: JobRequest) -> StoredJob | None:
+        """An upload's `source` job serves every product. A URL's content may change."""
+        if request.kind != "source" or not made_at(request.video, "file"):
+            return None
+        wanted = (request.kind, request.video, request.start, request.end)
+        for job in self.jobs.values():
+            asked = job.request
+            if (job.is_open or job.status == "done") and (asked.kind, asked.video, asked.start, asked.end) == wanted:
+                return job
         return None
 
     def _start(self, job: StoredJob) -> None:
