@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from hoi_core.bundle import Bundle
 from hoi_core.media.video import Video
@@ -151,13 +152,17 @@ def test_train_refuses_at_once(run, dataset, root, capsys, out, setting, cause):
 
 
 def test_one_stage_starts_from_a_bundle_and_joins_another_runs(run, dataset, clips, folder):
-    flags = ["--stage", "video", "--init", run / "bundle", "--set", "video.training.steps=1"]
-    hoi("train", dataset, "--out", folder / "tuned", *flags)
-    assert history(folder / "tuned" / "video")[0][1] < history(run / "video")[0][1]  # the same batch and noise
+    flags = as_flags(["video.training.steps=1", "video.training.learning_rate=1e-9"])
+    hoi("train", dataset, "--out", folder / "tuned", "--stage", "video", "--init", run / "bundle", *flags)
 
     early = run / "keyframe" / "checkpoints" / "step-00000003"
     hoi("export", "--keyframe", early, "--video", folder / "tuned", "--out", folder / "bundle")
     assert [origin["step"] for origin in Bundle.open(folder / "bundle").stages.values()] == [3, 1]
+    before, after = (
+        load_file(next((root / "bundle" / "video" / "transformer").glob("*.safetensors"))) for root in (run, folder)
+    )
+    assert before["proj_out.weight"].abs().max() > 1e-4  # a new model's is zero
+    torch.testing.assert_close(after, before, atol=1e-6, rtol=0)
     reenacted(clips, folder / "bundle", folder)
     hoi("export", "--keyframe", run, "--video", run, "--out", folder / "bundle", status=2)
 
