@@ -100,9 +100,7 @@ def export_bundle(
     `adjust` turns their joint recipe into the one that the bundle renders with.
     """
     recipes = {stage: Recipe.model_validate(checkpoints[stage].progress.recipe) for stage in STAGES}
-    layouts = [
-        recipes[stage].model_dump(include={"hole": {"kind"}, "placement": True, "fusion": True}) for stage in STAGES
-    ]
+    layouts = [recipes[stage].model_dump(include={"hole": {"kind", "fill"}, "placement": True}) for stage in STAGES]
     if changes := differences(layouts[0], layouts[1]):
         raise InputError(f"the checkpoints were trained for different layouts: in the video one, {'; '.join(changes)}")
     stages = {stage: _provenance(checkpoints[stage], recipes[stage]) for stage in STAGES}

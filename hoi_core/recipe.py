@@ -33,6 +33,14 @@ class Hole(Section):
     margin: Share = 0.03
     feather: Annotated[float, Field(gt=0, le=1)] = 0.1
     keep_faces: bool = True
+    fill: Literal["grey", "smooth"] = "grey"
+
+
+class Paste(Section):
+    """How far a rendered view may be from the photo, or from the source, to be given its pixels. In 8-bit levels."""
+
+    photo_within: Annotated[float, Field(ge=0, le=255)] = 0
+    source_within: Annotated[float, Field(ge=0, le=255)] = 0
 
 
 class Placement(Section):
@@ -108,6 +116,7 @@ class Training(Section):
     batch: PositiveInt
     micro_batch: PositiveInt = 1
     learning_rate: PositiveFloat
+    muon: PositiveFloat | None = None
     warmup: Annotated[int, Field(ge=0)] = 0
     decay_share: Share = 0
     weight_decay: Share = 0.01
@@ -142,6 +151,8 @@ class Model(Section):
             raise ValueError("give either base (pretrained) or transformer (from scratch)")
         if self.base is None and self.codec.kind == "vae":
             raise ValueError("codec.kind vae needs a base to take the VAE from")
+        if self.base and self.training.muon:
+            raise ValueError("training.muon holds whole matrices on every worker, so it is not for a base model")
         if self.sampling.guidance > 1 and not self.training.prompt_dropout:
             raise ValueError("sampling.guidance above 1 needs a model trained with training.prompt_dropout")
         return self
@@ -152,6 +163,26 @@ class KeyframeModel(Model):
     panel: Share = 0.5
     embedded_guidance: float = 1
     text_tokens: PositiveInt = 512
+
+
+class Vace(Section):
+    base: Base = Base(model="Wan-AI/Wan2.1-VACE-1.3B-diffusers", licence="Apache-2.0")
+    prompt: str = "A person holds the product of the reference image in their hand and shows it to the camera."
+    negative_prompt: str = "Blurred, distorted product, deformed hands, extra fingers, flicker."
+    steps: PositiveInt = 50
+    shift: PositiveFloat = 16
+    guidance: Annotated[float, Field(ge=1)] = 5
+
+
+class Judges(Section):
+    """The networks behind the metrics. Without one, its metrics are reported as missing."""
+
+    dinov2: str | None = "facebook/dinov2-small"
+    dino: str | None = "facebook/dino-vitb16"
+    inception: str | None = (
+        "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/weights-inception-2015-12-05-6726825d.pth"
+    )
+    amt: str | None = "https://huggingface.co/lalala125/AMT/resolve/main/amt-s.pth"
 
 
 class Cluster(Section):
@@ -210,11 +241,15 @@ class Recipe(Section):
     placement: Placement = Placement()
     views: Views
     fusion: bool = True
+    use_keyframe: bool = True
     colour_anchor: bool = True
+    paste: Paste = Paste()
     clips: Clips = Clips()
     pairs: Pairs = Pairs()
     keyframe: KeyframeModel
     video: Model
+    vace: Vace = Vace()
+    judges: Judges = Judges()
     preparation: Preparation = Preparation()
     cluster: Cluster = Cluster()
     upkeep: Upkeep = Upkeep()
@@ -243,7 +278,7 @@ def build_recipe(fields: Mapping[str, Any], overrides: Iterable[str] = ()) -> Re
             change = {key: change}
         fields = _merge(fields, change)
     try:
-        return Recipe.model_validate(fields)
+        return Recipe.model_validate(_merge({"vace": Vace().model_dump()}, fields))
     except ValidationError as error:
         raise InputError(f"recipe: {explain(error)}") from error
 

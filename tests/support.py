@@ -15,7 +15,7 @@ from hoi_core.preparation.stage import Workspace
 from hoi_core.preparation.track import Follow
 from hoi_core.recipe import STAGES, build_recipe, read_recipe
 from hoi_core.training.dataset import Dataset, encoding_of
-from hoi_jobs.commands import BUILT_IN
+from hoi_jobs.naming import BUILT_IN
 
 
 def for_both(*settings):
@@ -27,6 +27,7 @@ QUICK = [
     "views.window=5",
     "views.buckets=[[32, 32], [32, 64]]",
     "pairs.variants=2",
+    "judges={dinov2: null, dino: null, inception: null, amt: null}",
     "upkeep.log_every=1",
     "upkeep.checkpoint_every=3",
     *for_both(

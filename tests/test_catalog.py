@@ -19,7 +19,7 @@ from hoi_core.catalog.results import write_results
 from hoi_core.lease import lease
 from hoi_core.media.masks import masks_digest
 from hoi_core.media.sources import list_products, list_videos
-from hoi_core.metrics.checks import Scores
+from hoi_core.metrics.scores import Scores
 from hoi_core.render.model import Model
 from hoi_core.store import content_digest, locate
 from hoi_jobs.cli import main

@@ -12,6 +12,7 @@ from hoi_core.layout.product import Product
 from hoi_core.models.codecs import CosineCodec
 from hoi_core.models.conditioning import Conditioner, Window, to_frames
 from hoi_core.studio.products import make_product
+from hoi_core.studio.swaps import StudioSwap
 from hoi_core.training.dataset import Sample
 from hoi_core.training.order import Order, share_of
 from support import recipe_of
@@ -55,6 +56,21 @@ def test_frame_zero_is_the_key_frame_and_is_known():
     given = conditioner().video(Window(pixels(0), pixels(1), HOLE), KEY_FRAME)
     assert not given["hole"][:, :, 0].any()
     assert torch.allclose(given["condition"][:, :, :1], CosineCodec(64, True).encode(pixels(3)[:, :, :1]), atol=0.01)
+
+
+def test_without_a_key_frame_frame_zero_has_a_hole_like_the_rest():
+    one, other = (Window(torch.lerp(pixels(0), pixels(seed), HOLE), pixels(1), HOLE) for seed in (4, 5))
+    given = conditioner().video(one, None)
+    assert torch.equal(given["hole"][:, :, 0], given["hole"][:, :, 1])
+    assert torch.equal(given["condition"], conditioner().video(other, None)["condition"])
+
+
+def test_the_smooth_fill_comes_from_around_the_hole_alone():
+    swap, recipe = StudioSwap(0, 1, 160, 120), recipe_of("small")
+    layout, wall = swap.layout(recipe), np.full((1, 120, 160, 3), (200, 90, 40), np.uint8)
+    with_object = np.where(swap.source[0].product[..., None], np.uint8(255), wall)
+    window = Window.seen(with_object, [0], layout, swap.scene.view, recipe.hole)
+    assert np.array_equal(to_frames(window.masked), wall)
 
 
 def test_neither_dit_is_told_what_was_in_the_hole():

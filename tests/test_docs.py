@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from hoi_core.media.tables import ProductRow, read_table, read_video_table
 from hoi_core.recipe import Recipe, build_recipe, read_recipe
 from hoi_jobs.cli import build_parser
-from hoi_jobs.commands import BUILT_IN
+from hoi_jobs.naming import BUILT_IN
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page: page.read_text() for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}

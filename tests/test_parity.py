@@ -65,7 +65,8 @@ def keyframe_case(recipe, conditioner, folder):
         latents=rearrange(noise(1, 16, 4, 6), "b c (h y) (w x) -> b (h w) (c y x)", y=2, x=2),
         output_type="latent",
     ).images
-    window = Window(to_pixels(FRAMES[:1]), torch.zeros(1, 3, 1, 32, 48), hole[:, :, None])
+    source = to_pixels(FRAMES[:1])
+    window = Window(source, source * (1 - hole), hole[:, :, None])  # with nothing placed, fusion changes nothing
     given = conditioner.keyframe(window, Product(make_product(0)))
     return given, rearrange(packed, "b (h w) (c y x) -> b c 1 (h y) (w x)", h=2, y=2, x=2)
 

@@ -9,15 +9,16 @@ from PIL import Image
 
 from hoi_core.layout.plan import plan_swap
 from hoi_core.layout.product import Product
-from hoi_core.layout.view import chain_windows, plan_views
+from hoi_core.layout.view import View, chain_windows, plan_views
 from hoi_core.media.fill import grow
-from hoi_core.metrics.psnr import psnr
+from hoi_core.metrics.pixels import psnr
 from hoi_core.models.architecture import blank_prompts, config_of, transformer_class
 from hoi_core.models.conditioning import Conditioner
 from hoi_core.models.denoisers import make_denoiser
-from hoi_core.recipe import STAGES
+from hoi_core.recipe import STAGES, Paste
 from hoi_core.render.dit import DitRenderer
 from hoi_core.render.draft import DraftRenderer
+from hoi_core.render.finish import finish
 from hoi_core.render.swap import swap_frames
 from hoi_core.studio.scene import FPS
 from hoi_core.studio.swaps import StudioSwap
@@ -89,6 +90,36 @@ def test_each_window_opens_with_the_last_finished_frame(dits, monkeypatch):
     views = plan_views(layout.holes.bounds, windows, (120, 160), RECIPE.views)
     for window, view, opener in zip(windows, views, openers, strict=True):
         assert np.array_equal(opener, view.crop(result[window.start]))
+
+
+@pytest.mark.parametrize(("frames", "starts"), [(1, [0]), (5, [0]), (6, [0, 4])])
+def test_without_the_key_frame_stage_the_video_dit_makes_frame_zero(dits, monkeypatch, frames, starts):
+    monkeypatch.setattr(dits.conditioner, "recipe", recipe_of("small", *QUICK, "use_keyframe=false"))
+    swap, calls = StudioSwap(0, frames, 160, 120), calls_of(dits, monkeypatch)
+    result = swap.render(swap.layout(RECIPE), dits)
+    assert calls == [("video", start) for start in starts]
+    assert not any(np.array_equal(frame, shot.frame) for frame, shot in zip(result, swap.source, strict=True))
+
+
+@pytest.mark.parametrize("number", range(3))
+def test_finishing_restores_the_label_and_the_wall_but_neither_covers_fingers_nor_brings_back_the_old_object(number):
+    swap = StudioSwap(number, 1)
+    (source,), (truth,) = swap.source, swap.truth
+    layout = replace(swap.layout(RECIPE), boxes=swap.scene.boxes(swap.product))
+    view = View(0, 0, 384, 288, (128, 96))
+    plain, fine = (
+        finish(source.frame, view.crop(truth.frame), view, layout, 0, way) for way in (Paste(), RECIPE.paste)
+    )
+
+    def gain(where):
+        return psnr(fine, truth.frame, where) - psnr(plain, truth.frame, where)
+
+    hole = swap.holes(layout)[0]
+    assert gain(grow(truth.product, -4)) > 3
+    assert gain((hole > 0.5) & ~grow(truth.product | source.product | truth.hand | source.hand, 4)) > 0
+    assert psnr(fine, truth.frame, grow(truth.fingers, -3)) > 28
+    assert psnr(fine, truth.frame, grow(source.product & ~truth.product, -1) & ~truth.hand) > 25
+    assert np.array_equal(fine[hole == 0], source.frame[hole == 0])
 
 
 def test_the_seed_decides_the_result(dits):

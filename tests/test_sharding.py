@@ -28,7 +28,7 @@ from ranks import (
     run_ranks,
     saved,
 )
-from support import for_both, on_tiny_hub, prepare_here, recipe_of
+from support import QUICK, for_both, on_tiny_hub, prepare_here, recipe_of
 
 full = partial(pytest.param, marks=pytest.mark.full)
 FSDP2, ZERO3, ULYSSES = "{workers: 2}", "{workers: 2, sharding: zero3}", "{workers: 2, ulysses: 2}"
@@ -126,6 +126,19 @@ def test_bf16_stays_close_and_keeps_fp32_masters(make_job, plain, stage, cluster
     assert losses_of(job) == pytest.approx({step: loss for step, (loss, _) in plain(stage)[0].items()}, rel=0.02)
     weights = saved(job.folder)
     assert (weights != weights.bfloat16()).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("cluster", [ZERO3, full(FSDP2), full("{workers: 4, shard_size: 2}")])
+def test_muon_learns_the_same_under_any_sharding(clips, folder, cluster):
+    dataset = prepare_here(clips, recipe_of("small", *QUICK), folder / "dataset")
+
+    def losses(name, *overrides):
+        return losses_of(job_for("video", recipe_of("small", *QUICK, *overrides), dataset, folder / name))
+
+    alone = losses("alone")
+    assert losses("sharded", f"cluster={cluster}") == pytest.approx(alone, abs=1e-5)
+    assert torch.allclose(saved(folder / "sharded" / "video"), saved(folder / "alone" / "video"), atol=2e-3)
+    assert losses("adam", "video.training.muon=null") != pytest.approx(alone, abs=1e-5)
 
 
 def test_ulysses_refuses_counts_that_do_not_divide(make_job):

@@ -20,6 +20,7 @@ def write_hub(root):
         folders[name] = root / name.replace("/", "--")
         # Small shards, so that the weights are spread over several files as the real ones are.
         (_wan() if "Wan" in name else _flux(published)).save_pretrained(folders[name], max_shard_size="60KB")
+    _vace().save_pretrained(folders.setdefault("vace", root / "vace"))
     return folders
 
 
@@ -56,6 +57,20 @@ def _wan():
             added_kv_proj_dim=24,
         ),
     )
+
+
+def _vace():
+    shared = {name: part for name, part in _wan().components.items() if name in ("tokenizer", "text_encoder", "vae")}
+    transformer = diffusers.WanVACETransformer3DModel(
+        num_layers=2,
+        num_attention_heads=2,
+        attention_head_dim=12,
+        ffn_dim=33,
+        freq_dim=32,
+        text_dim=16,
+        vace_layers=[0],
+    )
+    return diffusers.WanVACEPipeline(**shared, transformer=transformer, scheduler=diffusers.UniPCMultistepScheduler())
 
 
 def _flux(published):

@@ -37,7 +37,7 @@ class Estimate:
             self.assumption = f"assuming that the DiTs reach {recipe.rendering.mfu:.0%} of {peak:g} TFLOP/s"
 
     def flops(self, pair: Pair) -> float:
-        if not self._plan.model.bundle:
+        if not self._plan.model.denoises:
             return 0
         return self._of_shape(pair.video.id, self._aspect(pair.product.id), pair.scale, pair.rotate)
 

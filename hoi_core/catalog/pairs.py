@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import product as every_pairing
@@ -33,7 +33,7 @@ class Pair:
         return f"{file_name(self.video.id)}/{file_name(self.product.id)}"
 
 
-def list_pairs(videos: list[VideoRow], products: list[ProductRow], table: list[PairRow] | None) -> list[Pair]:
+def list_pairs(videos: list[VideoRow], products: list[ProductRow], table: Sequence[PairRow] | None) -> list[Pair]:
     """Without a table, product by product, so that a run that stops early has finished whole products."""
     _check_names("video", (row.id for row in videos))
     _check_names("product", (row.id for row in products))

@@ -34,6 +34,7 @@ class Request:
     max_gpu_hours: float | None = None
     refresh: bool = False
     prune: bool = False
+    frames: int | None = None  # of each video, if not all
 
 
 @dataclass
@@ -51,7 +52,9 @@ class Plan:
         self.model, self.folder, self._refresh = model, folder, request.refresh
         self.inputs, for_draft = Inputs(model.recipe.tracking, request.cache), model.renderer == "draft"
         self.videos, self.products = {p.video.id: p.video for p in pairs}, {p.product.id: p.product for p in pairs}
-        self.video_keys, self._unread_videos = _named(self.videos, lambda row: self.inputs.name_video(row, for_draft))
+        self.video_keys, self._unread_videos = _named(
+            self.videos, lambda row: self.inputs.name_video(row, for_draft, request.frames)
+        )
         self.product_keys, self._unread_products = _named(self.products, self.inputs.name_product)
         self._records, self._sizes, self._failures = folder.records(), folder.sizes(), folder.failures()
         self.entries = {pair.name: self._entry(pair) for pair in pairs}

@@ -13,12 +13,10 @@ from hoi_core.catalog.plan import Entry, Plan
 from hoi_core.reports.pages import write_html
 from hoi_core.store import staged
 
+CHECKS = ("product_score", "fidelity", "leftover", "flicker", "frozen")
 COLUMNS = {
     **dict.fromkeys(("video_id", "product_id", "status", "reason", "output", "flags"), pa.string()),
-    **dict.fromkeys(
-        ("risk", "product_score", "leftover", "flicker", "edited_share", "worst_at", "seconds", "gpu_seconds"),
-        pa.float64(),
-    ),
+    **dict.fromkeys(("risk", *CHECKS, "edited_share", "worst_at", "seconds", "gpu_seconds"), pa.float64()),
     **dict.fromkeys(("dropouts", "frames", "seed"), pa.int64()),
     "finished_at": pa.timestamp("ms", "UTC"),
     **dict.fromkeys(("video_sha256", "image_sha256", "inputs_hash", "model", "model_digest"), pa.string()),
@@ -29,9 +27,7 @@ ON_THE_PAGE = (
     "status",
     "reason",
     "flags",
-    "product_score",
-    "leftover",
-    "flicker",
+    *CHECKS,
     "edited_share",
     "dropouts",
     "worst_at",
@@ -45,7 +41,7 @@ def write_results(plan: Plan) -> list[dict[str, Any]]:
     extras = _passed_through([entry.pair for entry in plan.entries.values()])
     columns = {name: ([row.get(name) for row in rows], kind) for name, kind in COLUMNS.items()}
     columns |= {name: ([*cells, *[None] * len(plan.removed)], pa.string()) for name, cells in extras.items()}
-    table = pa.table({name: pa.array(map(_encodable, cells), kind) for name, (cells, kind) in columns.items()})
+    table = pa.table({name: pa.array(map(encodable, cells), kind) for name, (cells, kind) in columns.items()})
     with staged(plan.folder.root / RESULTS) as partial:
         pq.write_table(table, partial)
     _write_page(plan, rows)
@@ -71,7 +67,7 @@ def _of_origin(origin: Origin) -> dict[str, Any]:
 def _of_record(name: str, record: Record) -> dict[str, Any]:
     row = _of_origin(record.origin) | record.outcome.model_dump(exclude={"scores", "size"})
     if scores := record.outcome.scores:
-        row |= {"product_score": scores.product, "leftover": scores.leftover, "flicker": scores.flicker}
+        row |= {"product_score": scores.product} | scores.model_dump(include=set(CHECKS))
         row |= {"edited_share": scores.edited, "dropouts": scores.dropouts}
         row |= {"risk": scores.risk, "flags": ",".join(scores.flags)}
     return row | {"output": f"{name}.mp4", "finished_at": record.finished_at}
@@ -93,7 +89,7 @@ def _passed_through(pairs: list[Pair]) -> dict[str, list[str | None]]:
     }
 
 
-def _encodable(cell: Any) -> Any:
+def encodable(cell: Any) -> Any:
     """A file's name need not be UTF-8."""
     return cell.encode(errors="backslashreplace").decode() if isinstance(cell, str) else cell
 

@@ -15,7 +15,7 @@ def dry_run(request: Request) -> Iterator[str]:
     chosen = estimate.within(plan.due()[: request.limit], request.max_gpu_hours)
     yield counted(plan)
     yield from reasons([entry for entry in plan.entries.values() if entry.state == "unusable"])
-    if not model.bundle:
+    if not model.denoises:
         yield f"this run would draft {len(chosen):,} pairs, which takes 0 GPU hours besides tracking"
     else:
         hours = in_words(estimate.hours(chosen))

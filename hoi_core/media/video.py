@@ -62,7 +62,7 @@ class FrameIndex(NamedTuple):
 
 
 class Video:
-    """The frames of a file from `start` up to `end` seconds: upright, with square pixels, in SDR RGB.
+    """The frames of a file from `start` up to `end` seconds, at most `limit`: upright, square pixels, SDR RGB.
 
     Headers misstate the number of frames, so opening decodes the range once, unless it is given the `index` of that.
     """
@@ -74,6 +74,7 @@ class Video:
         end: float | None = None,
         what: str = "video",
         index: FrameIndex | None = None,
+        limit: int | None = None,
     ) -> None:
         self.path, self.start, self.end, self._what = path, start, end, what
         self._name = f"{what} {path}"
@@ -90,6 +91,8 @@ class Video:
             stamps, duration, _ = self.index
             self._skip = bisect_left(stamps, file_start + round(start / time_base)) if start else 0
             stop = len(stamps) if end is None else bisect_left(stamps, file_start + round(end / time_base))
+            self.is_cut_short = end is not None or (limit is not None and self._skip + limit < stop)
+            stop = stop if limit is None else min(stop, self._skip + limit)
             if stop <= self._skip:
                 raise InputError(f"{self._name} has no frames{self._where_empty(container)}")
         origin = int(stamps[self._skip] if start else min(file_start, stamps[0]))

@@ -1,92 +1,90 @@
-"""Checks on a result that need neither a model nor the true video. They order results for a person to review.
+"""Checks on a result that need no true video. They order a catalog for review, and `evaluate` reports them.
 
 Pixels are compared on a small square that travels and turns with the product, in Lab with lightness at half weight,
 since a model relights the product.
 """
 
-import math
 from collections import deque
-from itertools import pairwise
+from functools import cached_property
 from statistics import fmean
 
 import cv2
 import numpy as np
-from pydantic import BaseModel
+from PIL import Image, ImageOps
 
 from hoi_core.arrays import Array, Boxes, Frame, MaskSequence
-from hoi_core.layout.box_track import BoxTrack
 from hoi_core.layout.geometry import turn
 from hoi_core.layout.plan import Layout
+from hoi_core.layout.product import Product
 from hoi_core.layout.view import View
 from hoi_core.media.fill import fill_from, grow
+from hoi_core.metrics import judges
+from hoi_core.metrics.scores import Scores
 
 SIDE, OVERSAMPLING = 64, 3
-DROPOUT_SECONDS = 0.5
 SAME_COLOUR = 15  # delta E
-LEAST_PRODUCT, MOST_LEFTOVER, MOST_FLICKER, LEAST_EDITED = 0.5, 0.05, 2.0, 0.5  # beyond these a result is flagged
-
-
-class Scores(BaseModel):
-    product: float  # the share of the placed photo whose colours the result has, there
-    leftover: float  # the share of the old object that still shows beside the product
-    flicker: float  # delta E by which a frame departs from its neighbours' mean, beyond the source's own
-    edited: float = 1  # the share of the video's frames on which the object was found
-    dropouts: int = 0  # times that it was lost for a moment, and may show as it was
-
-    @classmethod
-    def worst(cls, many: list["Scores"], edited: float, dropouts: int) -> "Scores":
-        products, leftovers, flickers = zip(*((one.product, one.leftover, one.flicker) for one in many), strict=True)
-        return cls(
-            product=min(products), leftover=max(leftovers), flicker=max(flickers), edited=edited, dropouts=dropouts
-        )
-
-    @property
-    def risks(self) -> dict[str, float]:
-        """Each is 1 at its limit."""
-        return {
-            "product": (1 - self.product) / (1 - LEAST_PRODUCT),
-            "leftover": self.leftover / MOST_LEFTOVER,
-            "flicker": self.flicker / MOST_FLICKER,
-            "unedited": (1 - self.edited) / (1 - LEAST_EDITED),
-            "dropout": math.sqrt(2 * self.dropouts),
-        }
-
-    @property
-    def risk(self) -> float:
-        return max(self.risks.values())
-
-    @property
-    def flags(self) -> list[str]:
-        return [name for name, risk in self.risks.items() if risk > 1]
-
-
-def find_dropouts(boxes: BoxTrack, fps: float) -> list[range]:
-    """The short gaps between two appearances in one shot."""
-    gaps = (range(before.stop, after.start) for before, after in pairwise(boxes.appearances))
-    return [
-        gap
-        for gap in gaps
-        if 0 < len(gap) < DROPOUT_SECONDS * fps and not any(gap.start <= cut <= gap.stop for cut in boxes.cuts)
-    ]
+LEAST_MOTION, STILL_SHARE = 1.5, 0.2  # delta E from frame to frame in the source; the share of it that counts as none
+STRETCH = 8  # frames whose colours are averaged for drift
+CLOSE_UP = 1.15  # of the product's longer side
 
 
 class Checker:
-    """Sees consecutive frames of one appearance."""
+    """Sees, in order, frames that show the object."""
 
-    def __init__(self, layout: Layout, old_boxes: Boxes, old_masks: MaskSequence) -> None:
-        self._layout, self._old_boxes, self._old_masks = layout, old_boxes, old_masks
+    def __init__(
+        self, layout: Layout, old_boxes: Boxes, old_masks: MaskSequence, dino: judges.Dino | None = None
+    ) -> None:
+        self._layout, self._old_boxes, self._old_masks, self._dino = layout, old_boxes, old_masks, dino
+        self._starts = {frames.start for frames in layout.appearances}
+        self._previous: tuple[Frame, Frame] | None = None
         self._recent: deque[Array] = deque(maxlen=3)  # (2, SIDE, SIDE, 3): source and result
         self._products: list[float] = []
         self._leftovers: list[float] = []
         self._flickers: list[float] = []
+        self._stills: list[bool] = []
+        self._casts: list[list[Array]] = [[]]  # for each appearance, each frame's mean colour less the photo's
+        self._looks: list[Array] = []
 
     @property
     def scores(self) -> Scores:
         """A product that is never in the frame scores 0."""
-        product, leftover, flicker = (fmean(seen or [0]) for seen in (self._products, self._leftovers, self._flickers))
-        return Scores(product=product, leftover=leftover, flicker=max(flicker, 0))
+        seen = (self._products, self._leftovers, self._flickers, self._stills)
+        product, leftover, flicker, frozen = (fmean(values or [0]) for values in seen)
+        fidelity = None if self.look is None else float(self.look @ self.photo)
+        return Scores(product=product, fidelity=fidelity, leftover=leftover, flicker=max(flicker, 0), frozen=frozen)
+
+    @property
+    def drift(self) -> float | None:
+        """The furthest that the product's colour strays from its start, in delta E. None for too few frames."""
+        strayed = []
+        for casts in self._casts:
+            if (count := len(casts) // STRETCH) > 1:
+                means = np.reshape(casts[: count * STRETCH], (count, STRETCH, 3)).mean(axis=1) * (2, 1, 1)
+                strayed.append(float(_distance(means, means[0]).max()))
+        return max(strayed, default=None)
+
+    @property
+    def look(self) -> Array | None:
+        """(D,) the mean of the close looks' unit embeddings. Its product with a photo's is their mean likeness."""
+        return np.mean(self._looks, axis=0) if self._looks else None
+
+    @cached_property
+    def photo(self) -> Array:
+        assert self._dino
+        return _unit(self._dino(_on_grey(self._layout.product)))
+
+    def look_closely(self, index: int, result: Frame) -> None:
+        """At the whole square around the product: cut out by the photo's outline, anything would have its shape."""
+        if self._dino:
+            box = self._layout.boxes[index]
+            pixel = CLOSE_UP * max(box[2:4]) / judges.SIDE
+            self._looks.append(_unit(self._dino(_square(result, box, pixel, judges.SIDE))))
 
     def see(self, index: int, source: Frame, result: Frame) -> None:
+        if index in self._starts:
+            self._previous = None
+            self._recent.clear()
+            self._casts.append([])
         box = self._layout.boxes[index]
         pixel = 1.2 * max(*box[2:4], *self._old_boxes[index, 2:4]) / SIDE
         grid = np.stack(np.meshgrid(range(SIDE), range(SIDE)), axis=-1) + 0.5 - SIDE / 2
@@ -102,6 +100,7 @@ class Checker:
             expected = 255 * drawn[..., :3] + (1 - drawn[..., 3:]) * after
             found, wanted = (_lab(cv2.GaussianBlur(image, (0, 0), 1)) for image in (after, expected))
             self._products.append(float((_distance(found, wanted)[shown] < SAME_COLOUR).mean()))
+            self._casts[-1].append((found - wanted)[shown].mean(axis=0))
         self._recent.append(labs := np.stack([_lab(before), _lab(after)]))
         if old.any():
             # Where the old object looks like its surroundings, nobody could tell whether it is gone.
@@ -113,18 +112,35 @@ class Checker:
         if len(self._recent) == 3 and (old | shown).any():
             jolts = _distance(self._recent[1], (self._recent[0] + self._recent[2]) / 2)[:, old | shown].mean(axis=1)
             self._flickers.append(float(jolts[1] - jolts[0]))
+        if self._previous and (old | shown).any():
+            earlier = np.stack([_lab(_square(frame, box, pixel)) for frame in self._previous])  # at the same spot
+            moved, followed = _distance(labs, earlier)[:, old | shown].mean(axis=1)
+            self._stills += [bool(followed < STILL_SHARE * moved)] * bool(moved > LEAST_MOTION)
+        self._previous = source, result
 
 
-def _square(frame: Frame, box: Boxes, pixel: float) -> Frame:
-    """(SIDE, SIDE, 3) around the centre of `box`, turned with it."""
-    side = SIDE * OVERSAMPLING
+def _on_grey(product: Product) -> Frame:
+    fitted = ImageOps.contain(product.image, (round(judges.SIDE / CLOSE_UP),) * 2)
+    canvas = Image.new("RGB", (judges.SIDE, judges.SIDE), "grey")
+    canvas.paste(fitted, ((canvas.width - fitted.width) // 2, (canvas.height - fitted.height) // 2), fitted)
+    return np.asarray(canvas)
+
+
+def _unit(vector: Array) -> Array:
+    unit: Array = vector / np.linalg.norm(vector)
+    return unit
+
+
+def _square(frame: Frame, box: Boxes, pixel: float, size: int = SIDE) -> Frame:
+    """(size, size, 3) around the centre of `box`, turned with it."""
+    side = size * OVERSAMPLING
     axes = turn(np.eye(2) * pixel / OVERSAMPLING, box[4]).T
     origin = box[:2] - 0.5 - axes @ np.full(2, (side - 1) / 2)
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     large = cv2.warpAffine(
         frame, np.column_stack([axes, origin]), (side, side), flags=flags, borderMode=cv2.BORDER_REPLICATE
     )
-    small: Frame = cv2.resize(large, (SIDE, SIDE), interpolation=cv2.INTER_AREA)
+    small: Frame = cv2.resize(large, (size, size), interpolation=cv2.INTER_AREA)
     return small
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from einops import rearrange, reduce
 from torch import Tensor
+from torch.nn.functional import avg_pool2d, interpolate
 
 from hoi_core.arrays import Array, Frame
 from hoi_core.layout.plan import Layout
@@ -15,7 +16,7 @@ from hoi_core.layout.product import Product
 from hoi_core.layout.view import View
 from hoi_core.models.codecs import Codec, group_frames, load_codec
 from hoi_core.models.image_encoder import ImageEncoder
-from hoi_core.recipe import Recipe, Stage
+from hoi_core.recipe import Hole, Recipe, Stage
 from hoi_core.store import locate
 
 # condition (B, C, T, h, w); hole (B, M, T, h, w), 1 = generate; for Wan's image branch, image (B, 257, 1280).
@@ -28,15 +29,23 @@ class Window:
     """F frames as the model sees them. Pixels are (1, 3, F, h, w) in [-1, 1]."""
 
     source: Tensor
-    product: Tensor  # the photo, placed on grey
+    product: Tensor  # the photo, placed on the fill
     hole: Tensor  # (1, 1, F, h, w)
+    fill: Tensor | float = 0.0  # what stands in for the hole's pixels; 0 is grey
 
     @classmethod
-    def seen(cls, crops: Frame, indices: list[int], layout: Layout, view: View) -> "Window":
+    def seen(cls, crops: Frame, indices: list[int], layout: Layout, view: View, settings: Hole) -> "Window":
         """`crops` (F, h, w, 3) are the frames `indices`, already cropped to `view`."""
-        product = np.stack([_on_grey(layout.product.draw(layout.boxes[index], view)) for index in indices])
-        hole = np.stack([layout.holes.weights(index, view) for index in indices])
-        return cls(to_pixels(crops), _channels_first(product), torch.from_numpy(hole)[None, None])
+        drawn = np.stack([layout.product.draw(layout.boxes[index], view) for index in indices])
+        hole = torch.from_numpy(np.stack([layout.holes.weights(index, view) for index in indices]))[None, None]
+        source = to_pixels(crops)
+        fill = _spread_inwards(source, hole < 0.75) if settings.fill == "smooth" else 0.0
+        product = _channels_first(_on_grey(drawn)) + (1 - _channels_first(drawn[..., 3:])) * fill
+        return cls(source, product, hole, fill)
+
+    @property
+    def masked(self) -> Tensor:
+        return self.source * (1 - self.hole) + self.hole * self.fill
 
 
 def to_pixels(frames: Frame) -> Tensor:
@@ -67,33 +76,54 @@ class Conditioner:
         """For the window's first frame, on a canvas that has the product's photo intact on the left."""
         height, width = window.source.shape[-2:]
         panel = _panel(product, panel_width(width, self.recipe.keyframe.panel), height)
-        source, placed, hole = (
+        source, masked, placed, hole = (
             torch.cat([left, right[:, :, :1]], dim=-1).to(self.device)
-            for left, right in ((panel, window.source), (panel, window.product), (0 * panel[:, :1], window.hole))
+            for left, right in zip(
+                (panel, panel, panel, 0 * panel[:, :1]),
+                (window.source, window.masked, window.product, window.hole),
+                strict=True,
+            )
         )
         codec = self.codecs["keyframe"]
         # FLUX Fill takes the mask at full resolution, a channel for each pixel of a latent cell.
         cells = rearrange(hole, "b 1 t (h y) (w x) -> b (y x) t h w", y=codec.stride, x=codec.stride)
-        tensors = {"condition": self._fuse(codec, source, placed, hole, cells), "hole": cells}
+        tensors = {"condition": _fuse(codec, masked, placed, cells), "hole": cells}
         return tensors | {"latents": codec.encode(source)} if with_answer else tensors
 
-    def video(self, window: Window, key_frame: Frame, with_answer: bool = False) -> Tensors:
-        """`key_frame` (h, w, 3) is frame 0, and is known everywhere."""
-        source = torch.cat([to_pixels(key_frame[None]), window.source[:, :, 1:]], dim=2).to(self.device)
-        hole = torch.cat([0 * window.hole[:, :, :1], window.hole[:, :, 1:]], dim=2).to(self.device)
-        codec = self.codecs["video"]
+    def video(self, window: Window, key_frame: Frame | None, with_answer: bool = False) -> Tensors:
+        """`key_frame` (h, w, 3) is frame 0, and is known everywhere. Without one, frame 0 has a hole like the rest."""
+        masked, hole = window.masked, window.hole
+        if key_frame is not None:
+            masked = torch.cat([to_pixels(key_frame[None]), masked[:, :, 1:]], dim=2)
+            hole = torch.cat([0 * hole[:, :, :1], hole[:, :, 1:]], dim=2)
+        codec, hole = self.codecs["video"], hole.to(self.device)
         # Wan takes the mask at latent resolution, a channel for each frame of a group. Time is never resampled.
         cells = reduce(group_frames(hole), "b 1 t g (h y) (w x) -> b g t h w", "mean", y=codec.stride, x=codec.stride)
-        tensors = {"condition": self._fuse(codec, source, window.product.to(self.device), hole, cells), "hole": cells}
+        placed = window.product.to(self.device) if self.recipe.fusion else None
+        tensors = {"condition": _fuse(codec, masked.to(self.device), placed, cells), "hole": cells}
         if self.image_encoder:
-            tensors["image"] = self.image_encoder(key_frame)
+            first = torch.lerp(masked[:, :, :1], window.product[:, :, :1], hole[:, :, :1].cpu() * self.recipe.fusion)
+            tensors["image"] = self.image_encoder(to_frames(first)[0])
         return tensors | {"latents": codec.encode(window.source.to(self.device))} if with_answer else tensors
 
-    def _fuse(self, codec: Codec, source: Tensor, product: Tensor, hole: Tensor, cells: Tensor) -> Tensor:
-        masked = codec.encode(source * (1 - hole))  # 0 is grey
-        if not self.recipe.fusion:
-            return masked
-        return torch.lerp(masked, codec.encode(product), cells.mean(dim=1, keepdim=True))
+
+def _fuse(codec: Codec, masked: Tensor, placed: Tensor | None, cells: Tensor) -> Tensor:
+    latents = codec.encode(masked)
+    return latents if placed is None else torch.lerp(latents, codec.encode(placed), cells.mean(dim=1, keepdim=True))
+
+
+def _spread_inwards(pixels: Tensor, known: Tensor) -> Tensor:
+    """Each pixel takes the mean of the known ones around it, from as small a neighbourhood as has some."""
+    levels = [rearrange(torch.cat([pixels * known, known], dim=1), "1 c f h w -> f c h w")]
+    while min(levels[-1].shape[-2:]) > 1:
+        levels.append(avg_pool2d(levels[-1], 4, stride=2, padding=1, count_include_pad=False))
+    total = levels[0].sum(dim=(2, 3), keepdim=True)
+    filled = total[:, :3] / total[:, 3:].clamp(min=1)
+    for level in reversed(levels):
+        colour, weight = level[:, :3], level[:, 3:]
+        coarse = interpolate(filled, level.shape[-2:], mode="bilinear")
+        filled = torch.lerp(coarse, colour / weight.clamp(min=1e-9), (3 * weight).clamp(max=1))
+    return rearrange(filled, "f c h w -> 1 c f h w")
 
 
 def _on_grey(drawn: Array) -> Array:

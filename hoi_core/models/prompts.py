@@ -9,7 +9,7 @@ from hoi_core.errors import InputError
 from hoi_core.models.architecture import WAN_TEXT_TOKENS
 from hoi_core.models.conditioning import Tensors
 from hoi_core.models.pretrained import load_strictly
-from hoi_core.recipe import Recipe, Stage
+from hoi_core.recipe import Model, Recipe, Stage, Vace
 
 TEXT_PARTS: dict[Stage, tuple[str, ...]] = {
     "keyframe": ("tokenizer", "text_encoder", "tokenizer_2", "text_encoder_2"),
@@ -20,24 +20,33 @@ TEXT_PARTS: dict[Stage, tuple[str, ...]] = {
 @torch.no_grad()
 def embed_prompts(stage: Stage, recipe: Recipe, folder: Path) -> Tensors:
     """The prompt and the negative prompt, as the base model's own pipeline embeds them. Two texts: a CPU will do."""
-    from transformers import AutoTokenizer, CLIPTextModel, T5EncoderModel, UMT5EncoderModel
+    from transformers import CLIPTextModel, T5EncoderModel
 
-    model = recipe.model_of(stage)
-    texts = [" ".join(text.split()) for text in (model.prompt, model.negative_prompt)]
+    if stage == "video":
+        return {"text": embed_for_wan(recipe.video, folder)}
+    model, clip = recipe.keyframe, load_strictly(CLIPTextModel, folder / "text_encoder")
+    pooled = clip(_tokens(model, folder / "tokenizer", clip.config.max_position_embeddings).input_ids).pooler_output
+    t5 = load_strictly(T5EncoderModel, folder / "text_encoder_2")
+    return {"text": t5(_tokens(model, folder / "tokenizer_2", model.text_tokens).input_ids)[0], "pooled": pooled}
 
-    def tokens(part: str, length: int | None) -> Any:
-        tokenizer = AutoTokenizer.from_pretrained(folder / part)
-        return tokenizer(texts, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
 
-    if stage == "keyframe":
-        clip = load_strictly(CLIPTextModel, folder / "text_encoder")
-        pooled = clip(tokens("tokenizer", clip.config.max_position_embeddings).input_ids).pooler_output
-        t5 = load_strictly(T5EncoderModel, folder / "text_encoder_2")
-        return {"text": t5(tokens("tokenizer_2", recipe.keyframe.text_tokens).input_ids)[0], "pooled": pooled}
+@torch.no_grad()
+def embed_for_wan(model: Model | Vace, folder: Path) -> torch.Tensor:
+    """(2, 512, D)"""
+    from transformers import UMT5EncoderModel
 
     umt5 = load_strictly(UMT5EncoderModel, folder / "text_encoder")
     if not torch.equal(umt5.encoder.embed_tokens.weight, umt5.shared.weight):
         raise InputError(f"{folder / 'text_encoder'} loaded with untied token embeddings: upgrade transformers")
-    encoded = tokens("tokenizer", WAN_TEXT_TOKENS)
+    encoded = _tokens(model, folder / "tokenizer", WAN_TEXT_TOKENS)
     # Wan takes no attention mask, and expects zeros in the padding.
-    return {"text": umt5(encoded.input_ids, encoded.attention_mask)[0] * encoded.attention_mask[..., None]}
+    embedded: torch.Tensor = umt5(encoded.input_ids, encoded.attention_mask)[0] * encoded.attention_mask[..., None]
+    return embedded
+
+
+def _tokens(model: Model | Vace, folder: Path, length: int) -> Any:
+    from transformers import AutoTokenizer
+
+    texts = [" ".join(text.split()) for text in (model.prompt, model.negative_prompt)]
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    return tokenizer(texts, padding="max_length", max_length=length, truncation=True, return_tensors="pt")

@@ -9,11 +9,13 @@ from upath import UPath
 
 from hoi_core.arrays import Frame
 from hoi_core.errors import InputError
-from hoi_core.layout.paste import paste_back
 from hoi_core.listing import remembered_digest
 from hoi_core.media.mp4 import Sound, join_mp4, write_mp4
-from hoi_core.metrics.checks import Checker, Scores, find_dropouts
+from hoi_core.metrics.checks import Checker
+from hoi_core.metrics.judges import optional_dino
+from hoi_core.metrics.scores import Scores, find_dropouts
 from hoi_core.render.draft import DraftRenderer
+from hoi_core.render.finish import finish
 from hoi_core.render.order import VERSION, Tasks
 from hoi_core.render.patches import Patches
 from hoi_core.reports.thumbnail import write_preview
@@ -35,15 +37,18 @@ class Outcome(BaseModel):
     size: int  # bytes
 
 
-def encode_chunk(tasks: Tasks, chunk: range) -> None:
+def encode_chunk(tasks: Tasks, chunk: range, with_checks: bool = True) -> None:
     """Its steps must be stored."""
     if tasks.chunk_path(chunk).exists() and tasks.chunk_path(chunk, "clip").exists():
         return
     began, video, step_seconds = time.monotonic(), tasks.video, list[float]()
     frames, checker = video.frames(span=chunk), None
-    if tasks.is_edited(chunk):
-        checker = Checker(tasks.layout, tasks.survey.boxes.cover, tasks.masks(tasks.order.video.track))
+    if tasks.is_edited(chunk) and with_checks:
+        dinov2 = optional_dino(tasks.recipe.judges.dinov2)
+        checker = Checker(tasks.layout, tasks.survey.boxes.cover, tasks.masks(tasks.order.video.track), dinov2)
         frames = _checked(tasks, chunk, edited(tasks, chunk, step_seconds), checker)
+    elif tasks.is_edited(chunk):
+        frames = (result for _, result in edited(tasks, chunk, step_seconds))
     path, crf = tasks.chunk_path(chunk, "clip"), tasks.recipe.rendering.crf
     write_mp4(path, frames, video.timeline, video.colour, crf=crf, threads=1, span=chunk)
     note = ChunkNote(
@@ -64,13 +69,14 @@ def edited(tasks: Tasks, frames: range, step_seconds: list[float]) -> Iterator[t
         step_seconds.append(patches.seconds * (step.made.start in frames))
         for index in range(max(step.made.start, frames.start), min(step.made.stop, frames.stop)):
             source = next(sources)
-            yield source, paste_back(source, patches[index - step.made.start], step.view, layout.holes, index)
+            yield source, finish(source, patches[index - step.made.start], step.view, layout, index, tasks.recipe.paste)
 
 
 def _checked(tasks: Tasks, chunk: range, pairs: Iterator[tuple[Frame, Frame]], checker: Checker) -> Iterator[Frame]:
     for index, (source, result) in zip(chunk, pairs, strict=True):
         checker.see(index, source, result)
         if index == _middle(chunk):
+            checker.look_closely(index, result)
             write_preview(tasks.chunk_path(chunk, "jpg"), source, result, tasks.layout, index)
         yield result
 

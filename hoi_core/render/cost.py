@@ -1,5 +1,8 @@
 """The FLOPs that the DiTs spend on a swap, from its own windows and views."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -11,25 +14,36 @@ from hoi_core.layout.view import chain_windows, plan_buckets
 from hoi_core.models.architecture import Config, blank_prompts, build_empty, config_of, sample_shapes, token_count
 from hoi_core.models.codecs import GROUP
 from hoi_core.models.denoisers import make_denoiser
-from hoi_core.recipe import STAGES, Recipe, Stage
+from hoi_core.recipe import STAGES, Recipe, Sampling, Stage, Vace
 from hoi_core.render.model import Model
 from hoi_core.render.prepared import Survey
+from hoi_core.render.vace import vace_flops, vace_tokens
 
+Size = tuple[int, int]
 TRACED = ((64, 64), (256, 256), (512, 512))  # a DiT's cost is quadratic in its tokens, so three sizes give all others
 
 
 class Flops:
     def __init__(self, model: Model) -> None:
-        assert model.bundle
-        recipe = self._recipe = model.recipe
+        recipe, self._with_keyframe = model.recipe, model.makes_keyframes
+        self._recipe = recipe
         self._tokens: dict[Stage, dict[tuple[int, int], int]] = {}
         self._curves: dict[Stage, Array] = {}
+        if not model.bundle:
+            self._fit("video", recipe.vace, partial(vace_tokens, recipe), partial(vace_flops, recipe))
+            return
         for stage in STAGES:
-            config, sampling = config_of(stage, recipe, model.bundle.folder / stage), recipe.model_of(stage).sampling
-            sizes = {size: token_count(stage, recipe, config, size) for size in (*TRACED, *recipe.views.buckets)}
-            passes = sampling.steps * (2 if sampling.guidance > 1 else 1)
-            traced = [passes * forward_flops(stage, recipe, config, size) for size in TRACED]
-            self._tokens[stage], self._curves[stage] = sizes, np.polyfit([sizes[size] for size in TRACED], traced, 2)
+            known = (stage, recipe, config_of(stage, recipe, model.bundle.folder / stage))
+            self._fit(
+                stage, recipe.model_of(stage).sampling, partial(token_count, *known), partial(forward_flops, *known)
+            )
+
+    def _fit(
+        self, stage: Stage, sampling: Sampling | Vace, tokens: Callable[[Size], int], flops: Callable[[Size], float]
+    ) -> None:
+        passes = sampling.steps * (2 if sampling.guidance > 1 else 1)
+        self._tokens[stage] = {size: tokens(size) for size in self._recipe.views.buckets}
+        self._curves[stage] = np.polyfit([*map(tokens, TRACED)], [passes * flops(size) for size in TRACED], 2)
 
     def of_swap(self, survey: Survey, aspect: float, scale: float, rotate: float) -> float:
         boxes, views, total = survey.boxes, self._recipe.views, 0.0
@@ -49,10 +63,11 @@ class Flops:
     def _of_windows(self, windows: list[range], buckets: list[list[int]]) -> float:
         tokens = np.array([self._tokens["video"][width, height] for width, height in buckets], float)
         tokens[-1] *= (1 + -(-(len(windows[-1]) - 1) // GROUP)) / (1 + self._recipe.views.window // GROUP)
-        video = np.polyval(self._curves["video"], tokens).sum() if len(windows[0]) > 1 else 0
-        return float(
-            video + np.polyval(self._curves["keyframe"], self._tokens["keyframe"][buckets[0][0], buckets[0][1]])
-        )
+        video = float(np.polyval(self._curves["video"], tokens).sum())
+        if not self._with_keyframe:
+            return video
+        keyframe = np.polyval(self._curves["keyframe"], self._tokens["keyframe"][buckets[0][0], buckets[0][1]])
+        return video * (len(windows[0]) > 1) + float(keyframe)
 
 
 def forward_flops(stage: Stage, recipe: Recipe, config: Config, bucket: tuple[int, int]) -> float:

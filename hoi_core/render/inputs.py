@@ -30,7 +30,7 @@ class Inputs:
         self.cache, self.prepared = cache, Prepared(cache)
         self._tracker = Tracker(settings, cache, torch.device(device))
 
-    def name_video(self, row: VideoRow, for_draft: bool) -> VideoKeys:
+    def name_video(self, row: VideoRow, for_draft: bool, limit: int | None = None) -> VideoKeys:
         target, path = Target.of(row), locate(row.video)
         require_file(path, "video")
         content = remembered_digest(path, "video", self.cache)
@@ -39,7 +39,7 @@ class Inputs:
             url and fingerprint(index, masks_digest(locate(url)))
             for url in (row.mask, row.fingers if for_draft else None, row.keep_mask)
         )
-        identity = fingerprint(index, row.box, row.point, row.text, row.at, mask, keep)
+        identity = fingerprint(index, row.box, row.point, row.text, row.at, mask, keep, *[limit] * bool(limit))
         track = self._tracker.key(content, row.start, row.end, target)
         fingers = (fingers or self._tracker.fingers_key(track)) if for_draft else None
         return VideoKeys(
@@ -52,6 +52,7 @@ class Inputs:
             track=track,
             fingers=fingers,
             keep=keep,
+            limit=limit,
         )
 
     def name_product(self, row: ProductRow) -> ProductKeys:
@@ -105,6 +106,7 @@ class Inputs:
 
     def _check_unchanged(self, row: VideoRow | ProductRow, keys: VideoKeys | ProductKeys) -> None:
         """Hours may pass after naming, and what is stored under a wrong name would be wrong for ever."""
-        now = self.name_video(row, False) if isinstance(row, VideoRow) else self.name_product(row)
+        limit = keys.limit if isinstance(keys, VideoKeys) else None
+        now = self.name_video(row, False, limit) if isinstance(row, VideoRow) else self.name_product(row)
         if now.identity != keys.identity:
             raise InputError(f"{row.video if isinstance(row, VideoRow) else row.image} changed while it was read")

@@ -9,8 +9,13 @@ from hoi_core.render.order import Renderer
 from hoi_core.store import fingerprint
 
 OF_A_DRAFT: dict[str, Any] = {"tracking": True, "hole": True, "placement": True, "rendering": {"crf"}}
-OF_THE_DITS: dict[str, Any] = {"views": True, "fusion": True, "colour_anchor": True} | {
-    stage: {"sampling", "panel", "embedded_guidance"} for stage in STAGES
+OF_WINDOWS = OF_A_DRAFT | {"views": True, "colour_anchor": True, "paste": True}
+SHAPING: dict[Renderer, dict[str, Any]] = {
+    "draft": OF_A_DRAFT,
+    "vace": OF_WINDOWS | {"vace": True},
+    "dits": OF_WINDOWS
+    | {"fusion": True, "use_keyframe": True}
+    | {stage: {"sampling", "panel", "embedded_guidance"} for stage in STAGES},
 }
 
 
@@ -18,20 +23,26 @@ OF_THE_DITS: dict[str, Any] = {"views": True, "fusion": True, "colour_anchor": T
 class Model:
     name: str  # as the user gave it
     recipe: Recipe
-    bundle: Bundle | None  # None for the draft
+    renderer: Renderer
+    bundle: Bundle | None  # of the DiTs
     digest: str
 
     @classmethod
     def of(cls, name: str, recipe: Recipe, bundle: Bundle | None = None) -> "Model":
+        """Without a bundle, `name` is `draft` or `vace`."""
+        renderer: Renderer = "dits" if bundle else "vace" if name == "vace" else "draft"
         if bundle:
             bundle.check_fits(recipe)
         # Defaults are left out, so that a field that a later release adds makes no result stale.
-        fields = recipe.model_dump(
-            mode="json", include=OF_A_DRAFT | OF_THE_DITS if bundle else OF_A_DRAFT, exclude_defaults=True
-        )
+        fields = recipe.model_dump(mode="json", include=SHAPING[renderer], exclude_defaults=True)
         settings = {field: value for field, value in fields.items() if value != {}}
-        return cls(name, recipe, bundle, fingerprint(bundle and bundle.weights_digest, settings))
+        return cls(name, recipe, renderer, bundle, fingerprint(bundle.weights_digest if bundle else renderer, settings))
 
     @property
-    def renderer(self) -> Renderer:
-        return "dits" if self.bundle else "draft"
+    def denoises(self) -> bool:
+        """Whether it works in windows, on GPUs."""
+        return self.renderer != "draft"
+
+    @property
+    def makes_keyframes(self) -> bool:
+        return self.renderer == "dits" and self.recipe.use_keyframe

@@ -24,7 +24,7 @@ from hoi_core.store import fingerprint, locate
 from hoi_core.tracking.track import StoredMasks
 
 VERSION = 1
-Renderer: TypeAlias = Literal["dits", "draft", "source"]  # the last changes nothing, so that a browser can play it
+Renderer: TypeAlias = Literal["dits", "vace", "draft", "source"]  # the last only makes a file that browsers play
 
 
 class Order(BaseModel):
@@ -53,7 +53,12 @@ class Order(BaseModel):
     @property
     def notice(self) -> str:
         """For a file's metadata."""
-        made_by = {"dits": f"both DiTs, model {self.model}", "draft": "draft, no model"}.get(self.renderer)
+        names = {
+            "dits": f"both DiTs, model {self.model}",
+            "vace": f"VACE, model {self.model}",
+            "draft": "draft, no model",
+        }
+        made_by = names.get(self.renderer)
         return f"Synthetically edited by idit-hoi ({made_by}, seed {self.seed})" if made_by else ""
 
 
@@ -86,7 +91,7 @@ class Tasks:
     @cached_property
     def video(self) -> Video:
         keys = self.order.video
-        return Video(locate(keys.url), keys.start, keys.end, index=self.prepared.index(keys))
+        return Video(locate(keys.url), keys.start, keys.end, index=self.prepared.index(keys), limit=keys.limit)
 
     @cached_property
     def layout(self) -> Layout:
@@ -104,8 +109,10 @@ class Tasks:
 
     def steps(self, piece: range) -> list[Step]:
         if piece not in self._steps:
-            has_any = self.order.renderer == "dits" and self.is_edited(piece)
-            self._steps[piece] = plan_steps(piece, self.layout.holes, self.recipe.views) if has_any else []
+            renderer, recipe = self.order.renderer, self.recipe
+            has_any = renderer != "draft" and self.is_edited(piece)
+            with_keyframe = renderer == "dits" and recipe.use_keyframe
+            self._steps[piece] = plan_steps(piece, self.layout.holes, recipe.views, with_keyframe) if has_any else []
         return self._steps[piece]
 
     @cached_property

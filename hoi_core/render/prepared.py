@@ -32,6 +32,7 @@ class VideoKeys(BaseModel):
     track: str
     fingers: str | None = None
     keep: str | None = None
+    limit: int | None = None  # only so many frames are rendered; the whole range is tracked
 
 
 class ProductKeys(BaseModel):
@@ -74,8 +75,9 @@ class Prepared:
 
     def survey(self, keys: VideoKeys) -> Survey:
         stored = _load(self.survey_path(keys))
-        boxes = BoxTrack(stored["steady"], stored["cover"], stored["clearness"], stored["cuts"].tolist())
-        return Survey(boxes, stored["faces"], tuple(stored["shape"].tolist()))
+        steady, cover, clearness, faces = (stored[n][: keys.limit] for n in ("steady", "cover", "clearness", "faces"))
+        boxes = BoxTrack(steady, cover, clearness, [cut for cut in stored["cuts"].tolist() if cut < len(steady)])
+        return Survey(boxes, faces, tuple(stored["shape"].tolist()))
 
     def product(self, keys: ProductKeys) -> Product:
         with self.cutout_path(keys).open("rb") as file:

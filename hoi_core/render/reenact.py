@@ -76,7 +76,7 @@ def _start_chunks(tasks: Tasks, model: Model, device: str, encoders: ThreadPoolE
     todo = in_order(steps, tasks.open_chunks(tasks.all_chunks, stored))
     for task in progress(todo, len(todo), "rendering windows"):
         if isinstance(task, range):
-            yield encoders.submit(encode_chunk, tasks, task)
+            yield encoders.submit(encode_chunk, tasks, task, with_checks=False)
         elif worker:
             worker.render([(tasks, task)])
 

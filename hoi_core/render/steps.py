@@ -12,15 +12,19 @@ class Step:
     stage: Stage
     frames: range  # what the DiT sees
     view: View
+    is_chained: bool  # its first frame was made by the step before
 
     @property
     def made(self) -> range:
-        """A window's first frame was made by the step before."""
-        return self.frames if self.stage == "keyframe" else self.frames[1:]
+        return self.frames[self.is_chained :]
 
 
-def plan_steps(appearance: range, holes: Holes, settings: Views) -> list[Step]:
+def plan_steps(appearance: range, holes: Holes, settings: Views, with_keyframe: bool = True) -> list[Step]:
     windows = chain_windows(appearance, settings.window)
     views = plan_views(holes.bounds, windows, holes.shape, settings)
-    chained = [Step("video", window, view) for window, view in zip(windows, views, strict=True) if len(window) > 1]
-    return [Step("keyframe", appearance[:1], views[0]), *chained]
+    steps = [
+        Step("video", window, view, is_chained=with_keyframe or window.start > appearance.start)
+        for window, view in zip(windows, views, strict=True)
+    ]
+    opening = [Step("keyframe", appearance[:1], views[0], is_chained=False)] * with_keyframe
+    return [step for step in (*opening, *steps) if step.made]

@@ -7,19 +7,24 @@ from itertools import chain
 
 import torch
 
-from hoi_core.layout.paste import paste_back
 from hoi_core.media.cursors import Cursors
-from hoi_core.render.dit import DitRenderer, Posed
+from hoi_core.render.dit import DitRenderer
+from hoi_core.render.finish import finish
 from hoi_core.render.model import Model
 from hoi_core.render.order import Tasks
 from hoi_core.render.patches import Patches, write_patches
 from hoi_core.render.steps import Step
+from hoi_core.render.vace import VaceRenderer
+from hoi_core.render.windowed import Posed, WindowedRenderer
+
+
+def load_renderer(model: Model, device: torch.device) -> WindowedRenderer:
+    return DitRenderer(*model.bundle.load(model.recipe, device)) if model.bundle else VaceRenderer(model.recipe, device)
 
 
 class WindowWorker:
     def __init__(self, model: Model, device: str) -> None:
-        assert model.bundle
-        self.dits, self._cursors = DitRenderer(*model.bundle.load(model.recipe, torch.device(device))), Cursors()
+        self._renderer, self._cursors = load_renderer(model, torch.device(device)), Cursors()
 
     def render(self, wanted: Sequence[tuple[Tasks, Step]]) -> None:
         """Steps whose shapes agree share a batch. The step before each must be stored."""
@@ -31,16 +36,16 @@ class WindowWorker:
         posing = (time.monotonic() - began) / len(wanted)
         for batch in batches.values():
             began = time.monotonic()
-            filled = self.dits.fill([posed for _, posed in batch])
+            filled = self._renderer.fill([posed for _, posed in batch])
             seconds = posing + (time.monotonic() - began) / len(batch)
             for (path, _), patches in zip(batch, filled, strict=True):
                 write_patches(path, patches, seconds)
 
     def _pose(self, tasks: Tasks, step: Step) -> Posed:
         sources, opener = self._cursors.frames(tasks.order.video.index, tasks.video, step.frames), None
-        if step.stage == "video":
+        if step.is_chained:
             (before,), first = tasks.steps_of_chunk(step.frames[:1]), next(sources)
             patch = Patches(tasks.step_path(before))[-1]
-            opener = paste_back(first, patch, before.view, tasks.layout.holes, step.frames.start)
+            opener = finish(first, patch, before.view, tasks.layout, step.frames.start, tasks.recipe.paste)
             sources = chain([first], sources)
-        return self.dits.pose(step, sources, opener, tasks.layout, tasks.order.seed)
+        return self._renderer.pose(step, sources, opener, tasks.layout, tasks.order.seed)

@@ -1,7 +1,7 @@
 "use strict";
 const byId = id => document.getElementById(id);
 const number = id => (byId(id).value === "" ? null : Number(byId(id).value));
-const hasDits = byId("main").dataset.hasDits === "true";
+const hasKeyframe = byId("main").dataset.hasKeyframe === "true";
 const chosen = {video: null, photo: null, box: null};
 const shown = {};  // for each kind of job, the one that its panel follows
 
@@ -138,7 +138,7 @@ async function preview() {
   byId("previews").hidden = false;
   byId("candidates").hidden = true;
   const wanted = request(), jobs = [];
-  for (const kind of hasDits ? ["keyframe", "draft"] : ["draft"]) jobs.push(await submit({...wanted, kind}));
+  for (const kind of hasKeyframe ? ["keyframe", "draft"] : ["draft"]) jobs.push(await submit({...wanted, kind}));
   await Promise.all(jobs.map(follow));
 }
 

@@ -116,8 +116,8 @@ async def submit(
     idempotency_key: Annotated[str | None, Header(min_length=1, max_length=500)] = None,
 ) -> Job:
     """Sent again with the same `Idempotency-Key`, it answers 200 with the same job."""
-    if wanted.kind == "keyframe" and not request.app.state.model.bundle:
-        raise InputError("this service runs the draft, which has no key frame")
+    if wanted.kind == "keyframe" and not request.app.state.model.makes_keyframes:
+        raise InputError(f"this service runs {request.app.state.model.name}, which has no key frame")
     job, is_new = await office.submit(wanted, idempotency_key)
     response.status_code, response.headers["Location"] = 202 if is_new else 200, f"/jobs/{job.id}"
     return job
@@ -194,7 +194,7 @@ async def session(request: Request, response: Response) -> None:
 
 @router.get("/", include_in_schema=False)
 def page(request: Request) -> HTMLResponse:
-    return HTMLResponse(fill_template("service_page.html", has_dits=bool(request.app.state.model.bundle)))
+    return HTMLResponse(fill_template("service_page.html", model=request.app.state.model))
 
 
 @router.get("/page.js", include_in_schema=False)

@@ -12,7 +12,7 @@ from upath import UPath
 
 from hoi_core.listing import REQUESTS_AT_ONCE, files_under, remove_partial_files
 from hoi_core.media.tables import ProductRow, Scale, Seed, VideoRow
-from hoi_core.metrics.checks import Scores
+from hoi_core.metrics.scores import Scores
 from hoi_core.render.order import Renderer
 from hoi_core.service.settings import Settings
 from hoi_core.store import read_json, write_json

@@ -1,5 +1,7 @@
 """Studio clips as the files that a user would bring."""
 
+from typing import Literal
+
 import numpy as np
 from upath import UPath
 
@@ -13,16 +15,16 @@ from hoi_core.studio.scene import FPS, Scene, Shot
 TRAINING_CLIP = (12, 192, 144)  # frames, width, height: about the resolution that the small recipe sees
 
 
-def write_clip(shots: list[Shot], folder: UPath, with_fingers: bool = False) -> None:
-    """`video.mp4`, `mask.mp4` and, if asked, `fingers.mp4`."""
+def write_clip(shots: list[Shot], folder: UPath, *others: Literal["fingers", "hand"]) -> None:
+    """`video.mp4`, the product's `mask.mp4`, and the `others` of the masks under their names."""
     timeline = Timeline.constant(len(shots), FPS)
 
     def write_masks(name: str, masks: list[Mask]) -> None:
         write_mp4(folder / name, (np.dstack([255 * mask.astype(np.uint8)] * 3) for mask in masks), timeline, crf=4)
 
     write_masks("mask.mp4", [shot.product for shot in shots])
-    if with_fingers:
-        write_masks("fingers.mp4", [shot.fingers for shot in shots])
+    for name in others:
+        write_masks(f"{name}.mp4", [getattr(shot, name) for shot in shots])
     write_mp4(folder / "video.mp4", (shot.frame for shot in shots), timeline, crf=12)
 
 

@@ -22,6 +22,7 @@ class Shot:
     frame: Frame
     product: Mask  # its visible pixels
     fingers: Mask  # the parts of the hand in front of it
+    hand: Mask  # all that shows of the hand and the arm
 
 
 class Scene:
@@ -67,7 +68,8 @@ class Scene:
             for part in in_front:
                 self._paint(image, fingers, part, grip, shaded=drawn[..., 3])
             frame = np.rint(255 * image.clip(0, 1)).astype(np.uint8)
-            yield Shot(frame, drawn[..., 3] * (1 - fingers) > 0.5, fingers > 0.5)
+            hand = np.maximum(fingers, solid * (1 - drawn[..., 3]))
+            yield Shot(frame, drawn[..., 3] * (1 - fingers) > 0.5, fingers > 0.5, hand > 0.5)
 
     def _paint(self, image: Array, coverage: Array, part: Part, grip: Boxes, shaded: Array) -> None:
         """Draws `part` on `image` and into `coverage`; it casts a contact shadow where `shaded` (H, W) is 1."""

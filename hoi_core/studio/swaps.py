@@ -1,6 +1,7 @@
 """Held-out studio swaps, and what they show about a bundle."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from hoi_core.arrays import Array, Frame
 from hoi_core.layout.plan import Layout, plan_swap
 from hoi_core.layout.product import Product
-from hoi_core.metrics.psnr import psnr
+from hoi_core.metrics.pixels import psnr
 from hoi_core.models.conditioning import Tensors
 from hoi_core.recipe import Recipe, Stage
 from hoi_core.render.dit import DitRenderer
@@ -56,18 +57,20 @@ class Scores:
 
 
 class _DecodedCondition(DitRenderer):
-    """What the DiTs are given, passed off as their answer: the floor that they must clear."""
+    """What the DiTs are given with a grey fill, passed off as their answer: the floor that they must clear."""
 
     def generate(self, stage: Stage, given: Tensors, seeds: Sequence[int]) -> Tensor:
         return given["condition"]
 
 
 def score(renderer: DitRenderer, swaps: int = 16, frames: int = 17) -> Scores:
-    floor = _DecodedCondition(renderer.conditioner, renderer.denoisers, renderer.seed)
+    floor = _DecodedCondition(copy(renderer.conditioner), renderer.denoisers, renderer.seed)
+    on_grey = renderer.recipe.hole.model_copy(update={"fill": "grey"})
+    floor.conditioner.recipe = renderer.recipe.model_copy(update={"hole": on_grey})
     figures = []
     for number in range(swaps):
         swap = StudioSwap(number, frames)
-        layout = swap.layout(renderer.conditioner.recipe)
+        layout = swap.layout(renderer.recipe)
         truth, on_product = (
             np.stack([shot.frame for shot in swap.truth]),
             np.stack([shot.product for shot in swap.truth]),

@@ -40,7 +40,7 @@ class Sample:
 
 def encoding_of(recipe: Recipe) -> dict[str, Any]:
     """Everything that the latents depend on. Encoders count by their weights and settings, wherever they came from."""
-    encoding = recipe.model_dump(mode="json", include={"hole", "placement", "views", "fusion", "pairs"})
+    encoding = recipe.model_dump(mode="json", include={"hole", "placement", "views", "fusion", "use_keyframe", "pairs"})
     del encoding["pairs"]["validation_share"]
     for stage in STAGES:
         model = recipe.model_of(stage)

@@ -61,6 +61,11 @@ def blocks_of(transformer: Any) -> list[Any]:
     return [module for module in transformer.modules() if type(module).__name__ in transformer._repeated_blocks]
 
 
+def whole_shapes(transformer: Any) -> dict[str, torch.Size]:
+    """ZeRO-3 leaves its parameters empty, and notes their shapes."""
+    return {name: getattr(p, "ds_shape", p.shape) for name, p in transformer.named_parameters()}
+
+
 def build_trainable(stage: Stage, recipe: Recipe, config: Config) -> Any:
     """The DiT with no weights yet, ready to be sharded."""
     transformer = build_empty(stage, config)

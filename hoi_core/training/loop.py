@@ -25,6 +25,7 @@ from hoi_core.training.engine import Engine, build_trainable, compute_dtype
 from hoi_core.training.fsdp2 import Fsdp2Engine
 from hoi_core.training.job import Job, origin_of
 from hoi_core.training.meter import Meter
+from hoi_core.training.muon import Muon
 from hoi_core.training.order import MicroBatch, Order, share_of
 from hoi_core.training.state import State
 from hoi_core.training.zero3 import Zero3Engine
@@ -71,6 +72,7 @@ class _Trainer:
         self.engine: Engine = engine_class(transformer, self.settings, cluster, device)
         self.state = State(self.engine, stage, recipe)
         self.state.load(self.config, self.origin, checkpoint)
+        self.muon = Muon(self.engine, self.settings) if self.settings.muon else None
         self.step, self.updates = (checkpoint.progress.step, checkpoint.progress.updates) if checkpoint else (0, 0)
 
         prompts = {name: both.to(device) for name, both in load((job.folder / PROMPTS).read_bytes()).items()}
@@ -132,7 +134,8 @@ class _Trainer:
             share = losses.sum() * micro.counts * self.replicas / self.settings.batch
             self.engine.backward(share)
             totals[0] += share.detach()
-        norm = self.engine.step(learning_rate(self.settings, self.step))
+        rate = learning_rate(self.settings, self.step)
+        norm = self.muon.step(rate, self.updates) if self.muon else self.engine.step(rate)
         if math.isfinite(norm):
             self.updates += 1
             self.state.update_average(self.updates)

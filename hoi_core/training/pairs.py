@@ -66,12 +66,14 @@ def draw_pairs(clip: TrainingClip, recipe: Recipe, seed: int) -> Iterator[Draw]:
 
 def encode_pair(clip: TrainingClip, draw: Draw, conditioner: Conditioner) -> Pair:
     crops = np.stack([draw.view.crop(frame) for frame in clip.read(draw.frames)])
-    window = Window.seen(crops, list(draw.frames), draw.layout, draw.view)
+    window = Window.seen(crops, list(draw.frames), draw.layout, draw.view, conditioner.recipe.hole)
     rng = np.random.default_rng(draw.seed)
     key_frame = _degraded(crops[0], window.hole[0, 0, 0].numpy(), conditioner.recipe.pairs, rng)
+    # Without a key-frame DiT the first window starts from nothing, and later ones still from the one before.
+    is_opened = conditioner.recipe.use_keyframe or rng.random() < 0.5
     tensors: dict[Stage, Tensors] = {
         "keyframe": conditioner.keyframe(window, draw.layout.product, with_answer=True),
-        "video": conditioner.video(window, key_frame, with_answer=True),
+        "video": conditioner.video(window, key_frame if is_opened else None, with_answer=True),
     }
     return Pair(draw.frames.start, draw.variant, draw.view.size, tensors)
 

@@ -3,13 +3,14 @@
 import torch
 from upath import UPath
 
-from hoi_core.models.architecture import Config, transformer_class
+from hoi_core.models.architecture import Config
 from hoi_core.models.tensor_files import Stretch, TensorFiles
 from hoi_core.recipe import Recipe, Stage
 from hoi_core.store import seed_from
 from hoi_core.training.checkpoint import Checkpoint
-from hoi_core.training.engine import Engine
+from hoi_core.training.engine import Engine, whole_shapes
 from hoi_core.training.lora import base_name, initial_adapter
+from hoi_core.training.scratch import fresh_weights
 
 
 class State:
@@ -17,7 +18,7 @@ class State:
         self._engine, self._stage, self._recipe = engine, stage, recipe
         self._decay = recipe.model_of(stage).training.ema
         parameters = dict(engine.transformer.named_parameters())
-        self._shapes = {name: getattr(p, "ds_shape", p.shape) for name, p in parameters.items()}
+        self._shapes = whole_shapes(engine.transformer)
         self._trained = {name: part for name, part in engine.weights().items() if parameters[name].requires_grad}
         self._average = {
             name: Stretch(part.start, torch.empty_like(part.values))
@@ -56,7 +57,7 @@ class State:
 
     def _load_initial(self, parts: dict[str, Stretch], config: Config, origin: UPath | None) -> None:
         files = TensorFiles.of_model(origin / "transformer") if origin else None
-        fresh = {} if files else self._fresh_weights(config)
+        fresh = {} if files else fresh_weights(self._stage, config, seed_from(self._recipe.seed, self._stage))
         for name, part in parts.items():
             stored_as, count = base_name(name), len(part.values)
             if stored_as and files:
@@ -65,13 +66,3 @@ class State:
             seed = seed_from(self._recipe.seed, name)
             whole = fresh[stored_as] if stored_as else initial_adapter(name, self._shapes[name], seed)
             part.values.copy_(whole.flatten()[part.start :][:count])
-
-    def _fresh_weights(self, config: Config) -> dict[str, torch.Tensor]:
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed_from(self._recipe.seed, self._stage))
-            weights: dict[str, torch.Tensor] = transformer_class(self._stage)(**config).state_dict()
-        for name in ("proj_out.weight", "proj_out.bias"):  # DiT's own start: predict nothing
-            weights[name].zero_()
-        # The default suits inputs of unit variance, and most channels of cosine latents are far smaller.
-        weights["patch_embedding.weight" if self._stage == "video" else "x_embedder.weight"] *= 4
-        return weights

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 DONE, FAILED, WRONG_INPUT, SOME_ITEMS_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
+MODELS = "a bundle, models:/name@alias, draft or vace"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,6 +35,10 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is not a whole number from 1")
     return int(text)
+
+
+def _frames(text: str) -> int | None:
+    return None if text == "all" else _count(text)
 
 
 def _coordinates(count: int) -> Callable[[str], tuple[float, ...]]:
@@ -117,7 +122,24 @@ def build_parser() -> argparse.ArgumentParser:
         "--keep-hours", type=_number(1e-6, 1e6), default=168, metavar="H", help="until a result expires (default: 168)"
     )
     for sub in (reenact, catalog, serve):
-        sub.add_argument("--model", required=True, help="a bundle, models:/name@alias, or draft")
+        sub.add_argument("--model", required=True, help=MODELS)
+
+    evaluate = command("evaluate", "score a renderer, or any method's videos", "the bundle's", caches=True)
+    evaluate.add_argument("clips", help="a folder, a glob or a table of videos")
+    judged = evaluate.add_mutually_exclusive_group(required=True)
+    judged.add_argument("--model", help=MODELS)
+    judged.add_argument("--results", metavar="DIR", help="videos named CLIP.mp4 (self) and CLIP/PRODUCT.mp4 (cross)")
+    evaluate.add_argument("--out", required=True, metavar="DIR")
+    evaluate.add_argument("--products", help="a folder, a glob or a table of photos, for cross-reenactment")
+    evaluate.add_argument("--pairs", metavar="TABLE", help="only these: columns video, product and optionally truth")
+    evaluate.add_argument("--task", choices=("self", "cross"), help="only this one (default: all that can be done)")
+    evaluate.add_argument("--frames", type=_frames, default=81, metavar="N|all", help="of each clip (default: 81)")
+    evaluate.add_argument(
+        "--baseline", metavar="M", help="a model or a folder of videos; fails if clearly worse than it"
+    )
+    evaluate.add_argument(
+        "--baseline-set", action="append", default=[], metavar="A.B=C", help="change a field of the baseline's recipe"
+    )
 
     prepare = command("prepare", "turn recordings into a training set", "small", caches=True)
     prepare.add_argument("clips", help="a folder, a glob or a table of videos")

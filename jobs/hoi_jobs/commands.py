@@ -4,18 +4,16 @@ import os
 import re
 from argparse import Namespace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from upath import UPath
 
 import hoi_pipelines  # noqa: F401  (closes the embedded Ray and turns telemetry off, before anything imports them)
 from hoi_core.errors import InputError, RunFailed
-from hoi_core.recipe import STAGES, Recipe, Stage, build_recipe, read_recipe
+from hoi_core.recipe import STAGES, Recipe, Stage
 from hoi_core.store import home, locate, require_folder
 from hoi_jobs.cli import DONE, SOME_ITEMS_FAILED
-
-if TYPE_CHECKING:
-    from hoi_core.render.model import Model
-
-BUILT_IN = {path.stem: path for path in (locate(__file__).parent / "recipes").glob("*.yaml")}
+from hoi_jobs.naming import open_methods, open_model, open_recipe
 
 
 def demo(arguments: Namespace) -> int:
@@ -42,7 +40,12 @@ def reenact(arguments: Namespace) -> int:
     product = ProductRow(id="", image=str(locate(arguments.product)), **placing)
     audio = arguments.audio if arguments.audio in ("keep", "drop") else locate(arguments.audio)
     cache, out = require_folder(locate(arguments.cache or home() / "cache")), locate(arguments.out)
-    reenact(Swap(video, product, arguments.seed, audio), _model(arguments), cache, out)
+    reenact(
+        Swap(video, product, arguments.seed, audio),
+        open_model(arguments.model, arguments.recipe, arguments.set),
+        cache,
+        out,
+    )
     print(out)
     return DONE
 
@@ -61,7 +64,15 @@ def catalog(arguments: Namespace) -> int:
     from hoi_core.catalog.summary import dry_run
 
     caps = (arguments.limit, arguments.max_gpu_hours)
-    request = Request(pairs, _model(arguments), Folder(out), cache, *caps, bool(arguments.refresh), arguments.prune)
+    request = Request(
+        pairs,
+        open_model(arguments.model, arguments.recipe, arguments.set),
+        Folder(out),
+        cache,
+        *caps,
+        bool(arguments.refresh),
+        arguments.prune,
+    )
     if arguments.dry_run:
         print(*dry_run(request), sep="\n")
         return DONE
@@ -72,6 +83,40 @@ def catalog(arguments: Namespace) -> int:
     if statuses - {"removed"} == {"failed"}:
         raise RunFailed("every pair failed")
     return SOME_ITEMS_FAILED if "failed" in statuses else DONE
+
+
+def evaluate(arguments: Namespace) -> int:
+    from hoi_core.evaluation.cases import TASKS, Task, TruePair, held_out, list_cases, of_shared_tasks
+    from hoi_core.media.sources import list_products, list_videos
+    from hoi_core.media.tables import read_table
+
+    if not arguments.products and (arguments.pairs or arguments.task == "cross"):
+        raise InputError("cross-reenactment needs --products")
+    out = require_folder(locate(arguments.out))
+    videos = list_videos(locate(arguments.clips), out)
+    videos = videos if arguments.pairs else held_out(videos)
+    products = list_products(locate(arguments.products), out) if arguments.products else []
+    table = read_table(locate(arguments.pairs), TruePair) if arguments.pairs else None
+    tasks: list[Task] = (
+        [arguments.task] if arguments.task else ["cross"] if table else list(TASKS[: 1 + bool(products)])
+    )
+    cases = list_cases(videos, products, table, tasks, out)
+
+    methods, recipe = open_methods(arguments)
+    cases = of_shared_tasks(cases, [method for method in methods.values() if isinstance(method, UPath)])
+    if arguments.baseline and len({case.clip for case in cases}) < 2:
+        raise InputError("--baseline needs at least 2 clips of different groups, to tell a difference from chance")
+    from hoi_core.evaluation.report import PAGE
+    from hoi_pipelines.evaluate import Evaluation, evaluate
+
+    cache = require_folder(locate(arguments.cache or out / "_evaluation" / "cache"))
+    findings = evaluate(Evaluation(cases, methods, recipe, out, cache, arguments.frames))
+    print(*findings.as_text(), out / PAGE, sep="\n")
+    if not any("model" in one.cards for one in findings.judged):
+        raise RunFailed("no video could be scored")
+    if findings.objections:
+        raise RunFailed(f"the model does not pass against the baseline: {'; '.join(findings.objections)}")
+    return SOME_ITEMS_FAILED if findings.troubles else DONE
 
 
 def serve(arguments: Namespace) -> int:
@@ -95,7 +140,13 @@ def serve(arguments: Namespace) -> int:
     )
     from hoi_pipelines.serve import run_service
 
-    run_service(_model(arguments), settings, arguments.host, arguments.port, partial(print, flush=True))
+    run_service(
+        open_model(arguments.model, arguments.recipe, arguments.set),
+        settings,
+        arguments.host,
+        arguments.port,
+        partial(print, flush=True),
+    )
     return DONE
 
 
@@ -164,8 +215,7 @@ def plan(arguments: Namespace) -> int:
 
 
 def _recipe(arguments: Namespace, default: str | dict[str, Any]) -> Recipe:
-    chosen = arguments.recipe or default
-    return build_recipe(read_recipe(chosen, BUILT_IN) if isinstance(chosen, str) else chosen, arguments.set)
+    return open_recipe(arguments.recipe or default, arguments.set)
 
 
 def _stages(arguments: Namespace) -> tuple[Stage, ...]:
@@ -177,18 +227,3 @@ def _check_registration(arguments: Namespace) -> None:
         from hoi_pipelines.registry import split_model_name
 
         split_model_name(arguments.register)
-
-
-def _model(arguments: Namespace) -> "Model":
-    from hoi_core.bundle import Bundle
-    from hoi_core.render.model import Model
-
-    if arguments.model == "draft":
-        return Model.of("draft", _recipe(arguments, "small"))
-    if arguments.model.startswith("models:"):
-        from hoi_pipelines.registry import registered_bundle
-
-        bundle = registered_bundle(arguments.model)
-    else:
-        bundle = Bundle.open(locate(arguments.model))
-    return Model.of(arguments.model, _recipe(arguments, bundle.recipe.model_dump()), bundle)

@@ -16,10 +16,11 @@ from hoi_core.recipe import STAGES, Recipe
 from hoi_core.render.dit import DitRenderer
 from hoi_core.render.model import Model
 from hoi_core.render.reenact import Swap, reenact
-from hoi_core.reports.demo_page import hole_panel, product_panel, write_side_by_side
+from hoi_core.reports.comparison import hole_panel, product_panel, write_side_by_side
 from hoi_core.reports.pages import write_html
 from hoi_core.store import write_json
 from hoi_core.studio.files import write_clip
+from hoi_core.studio.scene import FPS
 from hoi_core.studio.swaps import StudioSwap, score
 from hoi_core.training.checkpoint import Checkpoint
 from hoi_pipelines.runtime import ray_session
@@ -38,7 +39,7 @@ def demo(out: UPath, recipe: Recipe, clips: int, cache: UPath) -> UPath:
 
     swaps = {f"swap-{number}": StudioSwap(number, SHOWN_FRAMES) for number in SHOWN}
     for name, swap in swaps.items():
-        write_clip(swap.source, out / name, with_fingers=True)
+        write_clip(swap.source, out / name, "fingers")
         with (out / name / "product.png").open("wb") as photo:
             swap.product.image.save(photo, "PNG")
         reenact(_request(out / name), Model.of("draft", recipe), cache, out / name / "draft.mp4")
@@ -66,9 +67,7 @@ def demo(out: UPath, recipe: Recipe, clips: int, cache: UPath) -> UPath:
     write_json(out / "scores.json", asdict(scores))
     parameters = {str(stage): denoiser.transformer.num_parameters() for stage, denoiser in renderer.denoisers.items()}
     write_html(out / "index.html", "demo_page.html", folders=list(swaps), scores=scores, parameters=parameters)
-    announce(
-        f"PSNR in the hole: {scores.hole:.1f} dB, against {scores.hole_from_condition:.1f} for the decoded condition"
-    )
+    announce(f"PSNR in the hole: {scores.hole:.1f} dB, against {scores.hole_from_condition:.1f} for the photo on grey")
     announce(f"on the product: {scores.product:.1f} dB, and {scores.product_from_other_photo:.1f} with a wrong photo")
     return out / "index.html"
 
@@ -92,4 +91,4 @@ def _show(swap: StudioSwap, bundle: Bundle, recipe: Recipe, cache: UPath, folder
         "draft (no model)": frames("draft.mp4"),
         "truth": np.stack([shot.frame for shot in swap.truth]),
     }
-    write_side_by_side(panels, folder / "side-by-side.mp4")
+    write_side_by_side(panels, folder / "side-by-side.mp4", FPS)

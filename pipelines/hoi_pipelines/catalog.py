@@ -9,8 +9,8 @@ from hoi_core.catalog.plan import Plan, Request
 from hoi_core.catalog.results import write_results
 from hoi_core.catalog.summary import counted, reasons
 from hoi_core.lease import lease
+from hoi_pipelines.batch_runs import CatalogRun
 from hoi_pipelines.catalog_rounds import Rounds
-from hoi_pipelines.experiments import CatalogRun
 from hoi_pipelines.runtime import ray_session
 
 log = logging.getLogger(__name__)

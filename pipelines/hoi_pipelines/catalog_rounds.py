@@ -51,7 +51,7 @@ class Rounds:
         for entry in chosen:
             assert entry.origin
             entry.origin.flops, entry.reason = estimate.flops(entry.pair), None
-        if self.model.bundle and chosen:
+        if self.model.denoises and chosen:
             hours = in_words(estimate.hours(chosen))
             log.info("rendering %d pairs: about %s, %s", len(chosen), hours, estimate.assumption)
         write_results(self.plan)
@@ -115,15 +115,15 @@ class Rounds:
             order = plan.order(entry.pair)
             for piece in pieces(order.video):
                 message = Rendering(name=name, order=order, origin=entry.origin, piece=(piece.start, piece.stop))
-                wave += [message] if self.model.bundle else message.in_parts(chunks_of(piece, self.model.recipe))
+                wave += [message] if self.model.denoises else message.in_parts(chunks_of(piece, self.model.recipe))
         yield wave
 
     def _render(self, wave: list[Rendering], commons: RayCommons) -> bool:
         """Whether the cap stopped any."""
         model, folder, pools, is_capped = self.model, self.plan.folder, self._pools(), False
-        encoders = pools["encode"] if model.bundle else pools["encode"].at_most(len(wave))
+        encoders = pools["encode"] if model.denoises else pools["encode"].at_most(len(wave))
         stages: list[tuple[Any, Pool]] = [(partial(Encode, model, folder, commons), encoders)]
-        if model.bundle:
+        if model.denoises:
             renderers = pools["render"].at_most(len(wave))
             stages.insert(0, (partial(Render, model, folder, commons, renderers.share.device), renderers))
         try:
@@ -166,7 +166,7 @@ class Rounds:
                 del self._open[name]
 
     def _pools(self) -> dict[str, Pool]:
-        return rendering_pools(self.model.recipe, bool(self.model.bundle), live_nodes(), can_grow)
+        return rendering_pools(self.model.recipe, self.model.denoises, live_nodes(), can_grow)
 
     def _report(self, progress: str) -> None:
         if (now := time.monotonic()) - self._reported > PROGRESS_SECONDS:

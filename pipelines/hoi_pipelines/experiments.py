@@ -1,32 +1,26 @@
-"""MLflow: runs, metrics and sample videos."""
+"""MLflow: the connection, and a training run's metrics and sample videos."""
 
 import logging
 import os
 import subprocess
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cache, wraps
 from importlib.metadata import version
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
 from mlflow.exceptions import MlflowException
-from upath import UPath
 
 import hoi_core
-from hoi_core.catalog.pairs import RESULTS
-from hoi_core.catalog.results import STATUSES
 from hoi_core.media.mp4 import write_mp4
 from hoi_core.media.video import Timeline
 from hoi_core.recipe import Recipe, Stage
-from hoi_core.render.model import Model
-from hoi_core.store import copy_file, home, locate
+from hoi_core.store import home, locate
 from hoi_core.training.loop import Report
 
 log = logging.getLogger(__name__)
@@ -55,7 +49,7 @@ def connect() -> tuple[Any, str]:
     return _connect(tracking_uri(), os.environ.get("MLFLOW_EXPERIMENT_NAME") or "idit-hoi")
 
 
-def _survives_an_outage(send: Callable[..., None]) -> Callable[..., None]:
+def survives_an_outage(send: Callable[..., None]) -> Callable[..., None]:
     """A tracking server that is down must not end a week of training."""
 
     @wraps(send)
@@ -90,14 +84,14 @@ class Run:
     def create(cls, name: str, stage: Stage, recipe: Recipe, tags: dict[str, str]) -> "Run":
         client, experiment = connect()
         run_id = client.create_run(
-            experiment, run_name=name, tags={"stage": stage, "code_version": _code_version(), **tags}
+            experiment, run_name=name, tags={"stage": stage, "code_version": code_version(), **tags}
         ).info.run_id
         fields = recipe.model_dump(mode="json")
         client.log_batch(run_id, params=[Param(name, str(value)[:6000]) for name, value in _flat(fields, stage)])
         client.log_dict(run_id, fields, "recipe.yaml")
         return cls(run_id)
 
-    @_survives_an_outage
+    @survives_an_outage
     def log(self, report: Report) -> None:
         fresh = {name: value for name, value in report.metrics.items() if report.step > self._last_step.get(name, -1)}
         now = round(1000 * time.time())
@@ -109,43 +103,12 @@ class Run:
                 write_mp4(locate(path), report.sample, Timeline.constant(len(report.sample), 16))
                 self._client.log_artifact(self.id, str(path), "samples")
 
-    @_survives_an_outage
+    @survives_an_outage
     def set_status(self, status: str) -> None:
         if status == "RUNNING":
             self._client.update_run(self.id, status)
         else:
             self._client.set_terminated(self.id, status)
-
-
-class CatalogRun:
-    """One run of `hoi catalog`. Runs on one folder share the tag `catalog`."""
-
-    def __init__(self, model: Model, out: UPath) -> None:
-        self._client, experiment = connect()
-        tags = {"stage": "catalog", "catalog": str(out), "code_version": _code_version()}
-        self._id, self._out = (
-            self._client.create_run(experiment, run_name=f"catalog {out.name}", tags=tags).info.run_id,
-            out,
-        )
-        self._client.log_batch(self._id, params=[Param("model", model.name), Param("model_digest", model.digest)])
-        self._client.log_dict(self._id, model.recipe.model_dump(mode="json"), "recipe.yaml")
-
-    @_survives_an_outage
-    def finish(self, status: str, rows: list[dict[str, Any]], rendered: list[str], gpu_seconds: float) -> None:
-        """Counts are of the whole catalog; scores are of the pairs that this run `rendered`."""
-        outputs = {f"{name}.mp4" for name in rendered}
-        own = [row for row in rows if row.get("output") in outputs]
-        counts = Counter(row["status"] for row in rows)
-        figures: dict[str, float] = {f"pairs_{name}": counts[name] for name in STATUSES}
-        figures |= {"pairs_rendered": len(own), "pairs_flagged": sum(bool(row.get("flags")) for row in rows)}
-        figures["gpu_hours"] = gpu_seconds / 3600
-        figures |= {name: fmean(row[name] for row in own) for name in ("product_score", "leftover", "flicker") if own}
-        now = round(1000 * time.time())
-        self._client.log_batch(self._id, [Metric(name, value, now, 0) for name, value in figures.items()])
-        with tempfile.TemporaryDirectory() as folder:
-            copy_file(self._out / RESULTS, locate(folder) / RESULTS)
-            self._client.log_artifacts(self._id, folder)
-        self._client.set_terminated(self._id, status)
 
 
 def _flat(fields: dict[str, Any], stage: Stage, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -157,7 +120,7 @@ def _flat(fields: dict[str, Any], stage: Stage, prefix: str = "") -> Iterator[tu
             yield from _flat(value, stage, f"{prefix}{name}.")
 
 
-def _code_version() -> str:
+def code_version() -> str:
     """The release, and the commit if this is a checkout."""
     checkout = Path(hoi_core.__file__).parents[1]
     if not (checkout / ".git").exists():

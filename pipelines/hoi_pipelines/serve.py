@@ -47,7 +47,7 @@ def run_service(model: Model, settings: Settings, host: str, port: int, announce
         _check_address(host, port)
         with ray_session():
             logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
-            pools = rendering_pools(model.recipe, bool(model.bundle), live_nodes(), can_grow, is_service=True)
+            pools = rendering_pools(model.recipe, model.denoises, live_nodes(), can_grow, is_service=True)
             http = {"host": host, "port": port}
             serve.start(proxy_location="HeadOnly", http_options=http, logging_config=QUIET)
             live = serve.context._get_global_client().http_config

@@ -1,18 +1,22 @@
-"""The demo's pictures: each swap as one side-by-side video."""
+"""A swap as one side-by-side video, for the demo and for evaluations."""
+
+from itertools import islice
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from upath import UPath
 
 from hoi_core.arrays import Array, Frame
+from hoi_core.layout.plan import Layout
 from hoi_core.layout.product import Product
-from hoi_core.layout.view import View
+from hoi_core.layout.view import View, resize
 from hoi_core.media.mp4 import write_mp4
-from hoi_core.media.video import Timeline
-from hoi_core.studio.scene import FPS
+from hoi_core.media.video import Timeline, Video
+from hoi_core.store import staged
 
 PAPER, INK, HIGHLIGHT = (244, 242, 238), (36, 38, 46), (255, 255, 255)
 CAPTION_HEIGHT, GAP = 34, 4
+HEIGHT, MOST_FRAMES = 288, 162
 
 
 def product_panel(product: Product, like: Frame) -> Frame:
@@ -32,7 +36,26 @@ def hole_panel(source: Frame, holes: Array) -> Frame:
     return tinted
 
 
-def write_side_by_side(panels: dict[str, Frame], path: UPath) -> None:
+def write_comparison(source: Video, layout: Layout, others: dict[str, Video], path: UPath) -> None:
+    """The start of each video, cropped to where the hole goes."""
+    bounds = layout.holes.bounds[: layout.appearances[0].start + MOST_FRAMES]
+    size = np.array([source.width, source.height])
+    low, high = np.nanmin(bounds[:, :2], axis=0), np.nanmax(bounds[:, 2:], axis=0)
+    reach = 0.6 * (high - low).max()
+    low, high = (((low + high) / 2 + side * reach).clip(0, size) / size for side in (-1, 1))
+    width = 2 * round(HEIGHT / 2 * np.divide(*((high - low) * size)))
+
+    def panel(video: Video) -> Frame:
+        (x0, y0), (x1, y1) = (np.rint(corner * (video.width, video.height)).astype(int) for corner in (low, high))
+        shown = islice(video.frames(), layout.appearances[0].start, len(bounds))
+        return np.stack([resize(frame[y0:y1, x0:x1], (width, HEIGHT), Image.Resampling.LANCZOS) for frame in shown])
+
+    before = panel(source)
+    panels = {"source": before, "photo": product_panel(layout.product, before)}
+    write_side_by_side(panels | {name: panel(video) for name, video in others.items()}, path, source.timeline.fps)
+
+
+def write_side_by_side(panels: dict[str, Frame], path: UPath, fps: float) -> None:
     """Captioned panels (F, H, w, 3) as one video, so that they stay in step, with its first frame as a poster."""
     font, columns = ImageFont.load_default(17), []
     for caption, frames in panels.items():
@@ -43,6 +66,6 @@ def write_side_by_side(panels: dict[str, Frame], path: UPath) -> None:
         )
         columns += [column, np.full((*column.shape[:2], GAP, 3), PAPER, np.uint8)]
     video = np.concatenate(columns[:-1], axis=2)
-    write_mp4(path, video, Timeline.constant(len(video), FPS))
-    with path.with_suffix(".png").open("wb") as poster:
+    write_mp4(path, video, Timeline.constant(len(video), max(round(fps), 1)))
+    with staged(path.with_suffix(".png")) as poster:
         Image.fromarray(video[0]).save(poster, "PNG")

@@ -1,0 +1,100 @@
+"""What is evaluated: each clip with its own object, or with a product, and where a method keeps its video of that."""
+
+import logging
+from typing import Literal, TypeAlias
+
+from pydantic import BaseModel
+from upath import UPath
+
+from hoi_core.catalog.pairs import Pair, file_name, list_pairs
+from hoi_core.errors import InputError
+from hoi_core.listing import files_under
+from hoi_core.media.sources import VIDEO_SUFFIXES
+from hoi_core.media.tables import PairRow, ProductRow, VideoRow
+
+log = logging.getLogger(__name__)
+Task: TypeAlias = Literal["self", "cross"]
+TASKS: tuple[Task, ...] = ("self", "cross")
+PROTOCOL_FRAMES = 81  # the paper's
+
+
+class TruePair(PairRow):
+    """A pair whose right answer may be known."""
+
+    paths = ("truth", "truth_mask", "truth_hand")
+
+    truth: str | None = None  # the video
+    truth_mask: str | None = None  # the product in it
+    truth_hand: str | None = None
+
+
+class Case(BaseModel):
+    task: Task
+    pair: Pair
+    truth: TruePair | None = None
+
+    @property
+    def name(self) -> str:
+        return self.pair.name
+
+    @property
+    def clip(self) -> str:
+        """Cases of one clip, or of one group of clips, are not independent."""
+        return self.pair.video.group or self.pair.video.id
+
+
+def held_out(videos: list[VideoRow]) -> list[VideoRow]:
+    """Of a table that was also given to `prepare`: its test split, else its validation split."""
+    for split in ("test", "validation"):
+        if chosen := [row for row in videos if row.split == split]:
+            log.info("evaluating the %d of %d clips whose split is %s", len(chosen), len(videos), split)
+            return chosen
+    return videos
+
+
+def list_cases(
+    videos: list[VideoRow], products: list[ProductRow], table: list[TruePair] | None, tasks: list[Task], out: UPath
+) -> list[Case]:
+    """A clip's own object is a product named `own <clip>`, whose photo is cut from it later."""
+    own = [ProductRow(id=f"own {row.id}", image=str(out / "photos" / f"{file_name(row.id)}.png")) for row in videos]
+    cases = []
+    if "self" in tasks:
+        if taken := {row.id for row in own} & {row.id for row in products}:
+            raise InputError(f"the product id {min(taken)!r} is kept for that clip's own object: rename it")
+        rows = [PairRow(video=video.id, product=product.id) for video, product in zip(videos, own, strict=True)]
+        cases += [Case(task="self", pair=pair) for pair in list_pairs(videos, own, rows)]
+    if "cross" in tasks:
+        truths = {(row.video, row.product): row for row in table or () if row.truth}
+        if lacking := [row for row in table or () if not row.truth and (row.truth_mask or row.truth_hand)]:
+            raise InputError(f"{lacking[0].product} in {lacking[0].video} has masks of the truth, but no truth")
+        for pair in list_pairs(videos, products, table):
+            cases.append(Case(task="cross", pair=pair, truth=truths.get((pair.video.id, pair.product.id))))
+    return cases
+
+
+def of_shared_tasks(cases: list[Case], folders: list[UPath]) -> list[Case]:
+    """Without a task of which some folder has no video at all."""
+    for folder in folders:
+        found = find_results(folder, cases)
+        tasks = {case.task for case in cases if case.name in found}
+        cases = [case for case in cases if case.task in tasks]
+    return cases
+
+
+def find_results(folder: UPath, cases: list[Case]) -> dict[str, str]:
+    """Each case's video, if it is there: `<clip>/<product>.mp4`, or `<clip>.mp4` for a clip's own object."""
+    found = {}
+    for name in sorted(files_under(folder), key=lambda name: name.lower().endswith(".mp4")):
+        stem, dot, suffix = name.rpartition(".")
+        if f"{dot}{suffix}".lower() in VIDEO_SUFFIXES:
+            found[stem] = f"{str(folder).rstrip('/')}/{name}"
+    results = {}
+    for case in cases:
+        video, product = case.pair.video.id, case.pair.product.id
+        stems = [case.name, f"{video}/{product}", *[file_name(video), video] * (case.task == "self")]
+        if url := next((found[stem] for stem in stems if stem in found), None):
+            results[case.name] = url
+    if not results:
+        wanted = "<clip id>.mp4 for a clip's own object, or <clip id>/<product id>.mp4"
+        raise InputError(f"{folder} has no video for any clip, such as {cases[0].pair.video.id}: it needs {wanted}")
+    return results

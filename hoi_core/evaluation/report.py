@@ -1,0 +1,93 @@
+"""An evaluation's findings as two Parquet tables, a page and lines of text."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from upath import UPath
+
+from hoi_core.catalog.results import encodable
+from hoi_core.evaluation.metrics import METRICS
+from hoi_core.evaluation.summary import Judged, Line, objections
+from hoi_core.reports.pages import write_html
+from hoi_core.store import staged
+
+VERSION = 1
+SCORES, SUMMARY, PAGE = "scores.parquet", "summary.parquet", "index.html"
+MOST_SHOWN = 200
+SCORE_COLUMNS = dict.fromkeys(("task", "video_id", "product_id", "role", "method", "result", "reason"), pa.string()) | {
+    metric.name: pa.float64() for metric in METRICS if not metric.of_the_set
+}
+SUMMARY_COLUMNS = {
+    **dict.fromkeys(("task", "metric", "role", "method", "missing"), pa.string()),
+    **dict.fromkeys(("mean", "low", "high"), pa.float64()),
+    "clips": pa.int64(),
+    "clearly_worse": pa.bool_(),
+}
+
+
+@dataclass(frozen=True)
+class Findings:
+    methods: dict[str, str]  # the names of `model` and perhaps `baseline`
+    judged: list[Judged]
+    lines: list[Line]
+    photos: int  # among which products are ranked
+
+    @cached_property
+    def objections(self) -> list[str]:
+        return objections(self.judged, self.lines) if "baseline" in self.methods else []
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.methods, *["difference"] * (len(self.methods) - 1)]
+
+    @property
+    def troubles(self) -> list[tuple[Judged, str, str]]:
+        return [(one, role, reason) for one in self.judged for role, reason in one.troubles.items()]
+
+    def as_text(self) -> Iterator[str]:
+        yield "".join(f"{word:22}" for word in ("metric", *self.columns)).rstrip()
+        for task in dict.fromkeys(line.task for line in self.lines):
+            yield f"-- {task}-reenactment"
+            for line in (line for line in self.lines if line.task == task):
+                cells = (line.metric.name, *map(line.cell, self.columns), "clearly worse" * line.is_clearly_worse)
+                yield "".join(f"{cell:22}" for cell in cells).rstrip()
+
+    def write(self, out: UPath) -> None:
+        _write_table(out / SCORES, SCORE_COLUMNS, list(self._scores()))
+        _write_table(out / SUMMARY, SUMMARY_COLUMNS, list(self._summary()))
+        shown = sorted((one for one in self.judged if one.comparison), key=_product_score)[:MOST_SHOWN]
+        write_html(out / PAGE, "evaluation_page.html", findings=self, shown=shown, metrics=METRICS)
+
+    def _scores(self) -> Iterator[dict[str, Any]]:
+        for one in self.judged:
+            ids = {"task": one.case.task, "video_id": one.case.pair.video.id, "product_id": one.case.pair.product.id}
+            for role, method in self.methods.items():
+                about = {
+                    "role": role,
+                    "method": method,
+                    "result": one.videos.get(role),
+                    "reason": one.troubles.get(role),
+                }
+                yield ids | about | (one.cards[role].scores if role in one.cards else {})
+
+    def _summary(self) -> Iterator[dict[str, Any]]:
+        for line in self.lines:
+            for role in self.columns:
+                figure = asdict(line.figures[role]) if role in line.figures else {}
+                verdict = {"clearly_worse": line.is_clearly_worse} if role == "difference" else {}
+                about = {"task": line.task, "metric": line.metric.name, "role": role, "method": self.methods.get(role)}
+                yield about | {"missing": line.missing} | figure | verdict
+
+
+def _product_score(one: Judged) -> float:
+    return one.cards["model"].scores["product_score"] if "model" in one.cards else -1
+
+
+def _write_table(path: UPath, columns: dict[str, Any], rows: list[dict[str, Any]]) -> None:
+    arrays = {name: pa.array([encodable(row.get(name)) for row in rows], kind) for name, kind in columns.items()}
+    with staged(path) as partial:
+        pq.write_table(pa.table(arrays, metadata={"version": str(VERSION)}), partial)

@@ -1,0 +1,137 @@
+"""`hoi evaluate` on Ray Data: track and cut out, render each model as a catalog, score, and report."""
+
+import logging
+import uuid
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from upath import UPath
+
+from hoi_core.catalog.folder import Folder
+from hoi_core.catalog.plan import Request
+from hoi_core.errors import RunFailed
+from hoi_core.evaluation.card import Card
+from hoi_core.evaluation.cases import Case, find_results
+from hoi_core.evaluation.report import Findings
+from hoi_core.evaluation.stages import STATE, Gather, Gathering, Score, Scoring
+from hoi_core.evaluation.summary import Judged, rank_products, summarise
+from hoi_core.lease import lease
+from hoi_core.recipe import Recipe
+from hoi_core.render.model import Model
+from hoi_core.store import locate
+from hoi_pipelines.batch_runs import EvaluationRun
+from hoi_pipelines.catalog import catalog
+from hoi_pipelines.messages import Kind, exchange
+from hoi_pipelines.pools import rendering_pools
+from hoi_pipelines.resources import can_grow, live_nodes
+from hoi_pipelines.runtime import ray_session
+from hoi_pipelines.streaming import TRIES
+
+log = logging.getLogger(__name__)
+MOST_REASONS_PRINTED = 20
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    cases: list[Case]
+    methods: dict[str, Model | UPath]  # `model` and perhaps `baseline`: a renderer, or a folder of videos
+    recipe: Recipe  # for tracking, judges and workers
+    out: UPath
+    cache: UPath
+    frames: int | None
+
+
+def evaluate(job: Evaluation) -> Findings:
+    names = {role: method.name if isinstance(method, Model) else str(method) for role, method in job.methods.items()}
+    with lease(job.out / STATE / "lease", f"another evaluation is writing to {job.out}"):
+        tracked, findings = EvaluationRun(job.methods, job.recipe, job.out, job.frames), None
+        try:
+            with ray_session():
+                judged = {case.name: Judged(case) for case in job.cases}
+                ready = _gather(job, list(judged.values()))
+                for role, method in job.methods.items() if ready else ():
+                    _collect_videos(job, role, method, ready)
+                missing = _score(job, [one for one in ready if one.videos])
+            every = list(judged.values())
+            photos = rank_products(every)
+            findings = Findings(names, every, list(summarise(every, list(names), missing)), photos)
+            findings.write(job.out)
+        finally:
+            tracked.finish(findings)
+    for reason in missing.values():
+        log.warning("missing: %s", reason)
+    for reason, count in Counter(reason for _, _, reason in findings.troubles).most_common(MOST_REASONS_PRINTED):
+        log.warning("%d not scored: %s", count, reason)
+    return findings
+
+
+def _gather(job: Evaluation, judged: list[Judged]) -> list[Judged]:
+    """Returns the cases whose inputs are in the cache now."""
+    messages = {}
+    for case in sorted(job.cases, key=lambda case: case.task == "self"):
+        video, product = case.pair.video, case.pair.product
+        own = product if case.task == "self" else None
+        messages[f"video {video.id}"] = Gathering(name=f"video {video.id}", video=video, product=own)
+        if not own:
+            messages[f"product {product.id}"] = Gathering(name=f"product {product.id}", product=product)
+    log.info("tracking and cutting out %d inputs, unless the cache has them", len(messages))
+    ended = _through(list(messages.values()), partial(Gather, job.recipe, job.cache, job.out), job.recipe)
+    for one in judged:
+        needed = (ended.get(f"video {one.case.pair.video.id}"), ended.get(f"product {one.case.pair.product.id}"))
+        if reason := next((message.reason for message in needed if message and message.ending == "failed"), None):
+            one.troubles = dict.fromkeys(job.methods, reason)
+    return [one for one in judged if not one.troubles]
+
+
+def _collect_videos(job: Evaluation, role: str, method: Model | UPath, judged: list[Judged]) -> None:
+    if isinstance(method, Model):
+        pairs, folder = [one.case.pair for one in judged], Folder(job.out / role)
+        rows = catalog(Request(pairs, method, folder, job.cache, refresh=True, frames=job.frames))
+        for one, row in zip(judged, rows, strict=False):  # rows of removed pairs come last
+            if row["status"] == "done":
+                one.videos[role] = str(folder.result(one.case.name))
+            else:
+                one.troubles[role] = row["reason"]
+        return
+    found = find_results(method, job.cases)
+    for one in judged:
+        if one.case.name in found:
+            one.videos[role] = found[one.case.name]
+        else:
+            one.troubles[role] = f"{method} has no video of it"
+
+
+def _score(job: Evaluation, judged: list[Judged]) -> dict[str, str]:
+    """Fills in the cards. Returns why each judge that a worker lacked is missing."""
+    log.info("scoring %d videos", sum(len(one.videos) for one in judged))
+    messages = [Scoring(name=one.case.name, case=one.case, videos=one.videos) for one in judged]
+    ended, missing = (
+        _through(messages, partial(Score, job.recipe, job.cache, job.out, job.frames), job.recipe),
+        dict[str, str](),
+    )
+    for one in judged:
+        message = ended[one.case.name]
+        one.troubles |= dict.fromkeys(one.videos, message.reason) if message.ending == "failed" else message.troubles
+        one.cards = {role: Card.load(locate(url)) for role, url in message.cards.items()}
+        one.comparison, missing = message.comparison, missing | message.missing
+    return missing
+
+
+def _through(messages: list[Kind], stage: Callable[[str], Any], recipe: Recipe) -> dict[str, Kind]:
+    """Each message, done or failed. What a lost or failing worker held goes into another round."""
+    ended: dict[str, Kind] = {}
+    run, trouble = uuid.uuid4().hex, "workers keep dying"
+    for _ in range(TRIES + 1 + recipe.cluster.restarts):
+        if waiting := [message for message in messages if message.name not in ended]:
+            pool = rendering_pools(recipe, False, live_nodes(), can_grow)["inputs"].at_most(len(waiting))
+            for message in exchange(waiting, [(partial(stage, pool.share.device), pool)], run):
+                if message.ending == "again":
+                    trouble = message.reason
+                else:
+                    ended[message.name] = message
+    if len(ended) < len(messages):
+        raise RunFailed(f"{len(messages) - len(ended)} items are not done (a rerun resumes): {trouble}")
+    return ended
