@@ -21,6 +21,7 @@ from hoi_core.models.architecture import build_empty, transformer_class
 from hoi_core.models.conditioning import Conditioner
 from hoi_core.models.denoisers import Denoiser, make_denoiser
 from hoi_core.models.pretrained import ENCODER_PARTS, SAFE_FILES, load_strictly
+from hoi_core.models.savings import apply_savings, attention_for
 from hoi_core.models.tensor_files import Stretch, TensorFiles, write_tensor_files
 from hoi_core.recipe import STAGES, Recipe, Stage, differences
 from hoi_core.store import copy_file, download_folder, fingerprint, kept_copy, locate, read_json, write_json
@@ -61,12 +62,8 @@ class Bundle:
 
     def load(self, recipe: Recipe, device: torch.device) -> tuple[Conditioner, dict[Stage, Denoiser[Any]]]:
         self.check_fits(recipe)
-        dtype = compute_dtype(recipe.cluster) if device.type == "cuda" else torch.float32
-        folder, denoisers = self._on_this_machine(), {}
-        for stage in STAGES:
-            transformer = load_strictly(transformer_class(stage), folder / stage / "transformer", dtype).to(device)
-            prompts = load_file(folder / stage / PROMPTS, str(device))
-            denoisers[stage] = make_denoiser(stage, recipe, transformer, prompts, dtype)
+        folder = self.on_this_machine()
+        denoisers = {stage: load_denoiser(stage, recipe, folder, device) for stage in STAGES}
         encoders = {stage: folder / stage if recipe.model_of(stage).base else None for stage in STAGES}
         return Conditioner(recipe, encoders, device), denoisers
 
@@ -80,7 +77,7 @@ class Bundle:
     def digest(self) -> str:
         return fingerprint(self.weights_digest, self.stages, self.recipe.model_dump(mode="json", exclude_defaults=True))
 
-    def _on_this_machine(self) -> Path:
+    def on_this_machine(self) -> Path:
         if self.fetch:
             return self.fetch()
         if isinstance(self.folder, Path):
@@ -88,6 +85,18 @@ class Bundle:
                 raise ModelError(f"bundle {self.folder} is not on {platform.node()}: every node must see it")
             return self.folder
         return kept_copy(self.digest, partial(download_folder, self.folder))
+
+
+def load_denoiser(stage: Stage, recipe: Recipe, folder: Path, device: torch.device) -> Denoiser[Any]:
+    """From a bundle's folder, ready to sample. An offloaded key-frame DiT is left on the host."""
+    dtype = compute_dtype(recipe.cluster) if device.type == "cuda" else torch.float32
+    transformer = load_strictly(transformer_class(stage), folder / stage / "transformer", dtype).to(device)
+    apply_savings(transformer, recipe.model_of(stage).sampling, recipe.rendering, device)
+    if stage == "keyframe" and recipe.rendering.offload:
+        transformer.to("cpu")
+    denoiser = make_denoiser(stage, recipe, transformer, load_file(folder / stage / PROMPTS, str(device)), dtype)
+    denoiser.attention = attention_for(recipe.rendering, device, dtype)
+    return denoiser
 
 
 def export_bundle(

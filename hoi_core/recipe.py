@@ -3,7 +3,16 @@
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from ruamel.yaml import YAML, YAMLError
 from upath import UPath
 
@@ -53,6 +62,7 @@ class Views(Section):
     buckets: Annotated[list[tuple[Side, Side]], Field(min_length=1)]
     crop: bool = True
     margin: Share = 0.05
+    short_side: PositiveInt | None = None
 
     @model_validator(mode="after")
     def _fits_the_codec(self) -> Self:
@@ -133,6 +143,26 @@ class Sampling(Section):
     steps: PositiveInt
     shift: PositiveFloat | None = None
     guidance: Annotated[float, Field(ge=1)] = 1
+    euler: bool = False
+    lora: str | None = None
+    fp8: bool = False
+    reuse_below: Share = 0
+    compute_every: PositiveInt = 1
+
+    @field_validator("lora")
+    @classmethod
+    def _means_the_same_on_workers(cls, url: str | None) -> str | None:
+        return url and str(locate(url))
+
+    @property
+    def is_cached(self) -> bool:
+        return self.reuse_below > 0 or self.compute_every > 1
+
+    @model_validator(mode="after")
+    def _has_one_cache(self) -> Self:
+        if self.reuse_below and self.compute_every > 1:
+            raise ValueError("reuse_below and compute_every are two caches: set one")
+        return self
 
 
 class Model(Section):
@@ -195,7 +225,8 @@ class Cluster(Section):
     shard_size: PositiveInt | None = None
     ulysses: PositiveInt = 1
     precision: Literal["fp32", "bf16"] = "fp32"
-    activation_checkpointing: bool = False
+    activation_checkpointing: bool | Literal["selective"] = False
+    compile: bool = False
     restarts: Annotated[int, Field(ge=0)] = 3
     peak_tflops: PositiveFloat | None = None
 
@@ -204,8 +235,8 @@ class Cluster(Section):
         for name, size in (("shard_size", self.shard_size or 1), ("ulysses", self.ulysses)):
             if self.workers % size:
                 raise ValueError(f"{name} {size} does not divide {self.workers} workers")
-        if self.sharding == "zero3" and (self.ulysses > 1 or self.shard_size):
-            raise ValueError("ulysses and shard_size need sharding fsdp2")
+        if self.sharding == "zero3" and (self.ulysses > 1 or self.shard_size or self.compile):
+            raise ValueError("compile, ulysses and shard_size need sharding fsdp2")
         return self
 
 
@@ -222,7 +253,7 @@ class Upkeep(Section):
 
 
 class Rendering(Section):
-    """How results are made. Only `crf` changes them."""
+    """How results are made. Beyond rounding, only `crf` changes them."""
 
     crf: Annotated[int, Field(ge=1, le=51)] = 18
     chunk: PositiveInt = 120
@@ -231,6 +262,10 @@ class Rendering(Section):
     idle_workers: Annotated[int, Field(ge=0)] = 1
     encoders: PositiveInt | None = None
     batch: PositiveInt = 2
+    compile: bool | None = None
+    attention: str | None = None
+    offload: bool = False
+    ulysses: PositiveInt = 1
     mfu: Annotated[float, Field(gt=0, le=1)] = 0.4
 
 
@@ -254,6 +289,12 @@ class Recipe(Section):
     cluster: Cluster = Cluster()
     upkeep: Upkeep = Upkeep()
     rendering: Rendering = Rendering()
+
+    @model_validator(mode="after")
+    def _ranks_agree(self) -> Self:
+        if self.rendering.ulysses > 1 and self.video.sampling.reuse_below:
+            raise ValueError("under rendering.ulysses, GPUs could disagree on video.sampling.reuse_below: use one")
+        return self
 
     def model_of(self, stage: Stage) -> Model:
         return self.keyframe if stage == "keyframe" else self.video

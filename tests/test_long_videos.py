@@ -109,9 +109,8 @@ def test_a_window_does_not_depend_on_its_batch(bundle):
     for number in range(3):
         swap = StudioSwap(number, WINDOW, 96, 72)
         layout, frames = swap.layout(RECIPE), [shot.frame for shot in swap.source]
-        batch.append(
-            dits.pose(plan_steps(range(WINDOW), layout.holes, one_bucket)[1], frames, frames[0], layout, number)
-        )
+        step = plan_steps(range(WINDOW), layout.holes, one_bucket)[1]
+        batch.append(dits.pose(step, dits.look(step, frames, layout), frames[0], layout, number))
     together, alone = dits.fill(batch), [dits.fill([posed])[0] for posed in batch]
     assert np.abs(np.array(together, int) - alone).max() <= 1
 

@@ -39,6 +39,8 @@ def test_rendering_takes_every_gpu_and_a_service_fits_on_one():
     assert counts([H100S] * 2) == {"inputs": (32, "cuda"), "render": (16, "cuda"), "encode": (32, "cpu")}
     one = counts([{"CPU": 8, "GPU": 1}], is_service=True)
     assert one == {"inputs": (1, "cuda"), "render": (1, "cuda"), "encode": (2, "cpu")}
+    assert counts([H100S] * 2, "rendering.ulysses=4")["render"] == (4, "cuda")
+    assert counts([H100S], "rendering.ulysses=2", is_service=True)["render"] == (3, "cuda")  # one GPU has the tracker
     assert counts([{"CPU": 2}])["render"] == (2, "cpu")
     assert counts([{"CPU": 2}], "rendering.workers=24", grows=True)["render"] == (24, "cuda")
     with pytest.raises(InputError, match="no room"):

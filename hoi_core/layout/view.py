@@ -65,7 +65,7 @@ def chain_windows(frames: range, length: int) -> list[range]:
 def plan_views(bounds: Array, windows: list[range], shape: tuple[int, ...], settings: Views) -> list[View]:
     """One view for each of the adjoining `windows`, all at one scale. `bounds` is `Holes.bounds`."""
     low, high = _wanted(bounds, windows, shape, settings)
-    buckets, scale = _snapped(high - low, settings)
+    buckets, scale = _snapped(high - low, shape, settings)
     extents = np.ceil(buckets / scale - 1e-6).astype(int)
     room = np.array([shape[1], shape[0]]) - extents  # negative where the view is larger than the frame
     corners = np.clip((low + high - extents) // 2, np.minimum(room, 0), np.maximum(room, 0)).astype(int)
@@ -75,7 +75,7 @@ def plan_views(bounds: Array, windows: list[range], shape: tuple[int, ...], sett
 def plan_buckets(bounds: Array, windows: list[range], shape: tuple[int, ...], settings: Views) -> Array:
     """(windows, 2) the sizes of `plan_views`' views, quickly enough for a whole catalog."""
     low, high = _wanted(bounds, windows, shape, settings)
-    return _snapped(high - low, settings)[0]
+    return _snapped(high - low, shape, settings)[0]
 
 
 def _wanted(bounds: Array, windows: list[range], shape: tuple[int, ...], settings: Views) -> tuple[Array, Array]:
@@ -91,10 +91,10 @@ def _wanted(bounds: Array, windows: list[range], shape: tuple[int, ...], setting
     return np.floor(low - margin).clip(0, frame_size), np.ceil(high + margin).clip(0, frame_size)
 
 
-def _snapped(sizes: Array, settings: Views) -> tuple[Array, float]:
+def _snapped(sizes: Array, shape: tuple[int, ...], settings: Views) -> tuple[Array, float]:
     """For each of `sizes` (windows, 2) the smallest bucket that holds it, and the one scale at which all fit."""
     buckets = np.array(settings.buckets)  # (B, 2)
     fits = (buckets / np.maximum(sizes, 1)[:, None]).min(axis=2)  # (windows, B) the largest scale that fits
-    scale = min(fits.max(axis=1).min(), 1.0)
+    scale = min(fits.max(axis=1).min(), 1.0, (settings.short_side or np.inf) / min(shape[:2]))
     areas = np.where(fits >= scale, buckets.prod(axis=1), np.inf)
     return buckets[np.lexsort((-fits, areas))[:, 0]], scale

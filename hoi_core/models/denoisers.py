@@ -23,6 +23,7 @@ class Denoiser(ABC, Generic[Settings]):
     settings: Settings
     prompts: Tensors  # text (2, L, D) and, for FLUX, pooled (2, P): the prompt, then the negative prompt
     dtype: torch.dtype
+    attention: str = "native"  # diffusers' backend, for sampling
 
     def __call__(self, noisy: Tensor, sigma: Tensor, given: Tensors, negative: Tensor) -> Tensor:
         """`sigma` (B,) is fp32. `negative` (B,) bool picks the negative prompt."""
@@ -39,7 +40,7 @@ class Denoiser(ABC, Generic[Settings]):
     def predict(self, noisy: Tensor, sigma: Tensor, given: Tensors) -> Tensor: ...
 
     @abstractmethod
-    def scheduler(self, shape: torch.Size, device: torch.device) -> Any:
+    def scheduler(self, shape: torch.Size) -> Any:
         """A diffusers scheduler with its timesteps (1000 sigma) set."""
 
 
@@ -56,14 +57,16 @@ class WanDenoiser(Denoiser[Model]):
         )[0]
         return output
 
-    def scheduler(self, shape: torch.Size, device: torch.device) -> Any:
+    def scheduler(self, shape: torch.Size) -> Any:
         from diffusers import UniPCMultistepScheduler
 
         sampling = self.settings.sampling
+        if sampling.euler:
+            return _euler(sampling.steps, sampling.shift or 3.0)
         scheduler = UniPCMultistepScheduler(
             prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=sampling.shift or 3.0
         )
-        scheduler.set_timesteps(sampling.steps, device=device)
+        scheduler.set_timesteps(sampling.steps)
         return scheduler
 
 
@@ -94,16 +97,20 @@ class FluxDenoiser(Denoiser[KeyframeModel]):
         )
         return unpacked
 
-    def scheduler(self, shape: torch.Size, device: torch.device) -> Any:
-        from diffusers import FlowMatchEulerDiscreteScheduler
-
+    def scheduler(self, shape: torch.Size) -> Any:
         sampling = self.settings.sampling
         # FLUX's own rule: the shift's logarithm is 0.5 at 256 image tokens and 1.15 at 4096.
         tokens = shape[-2] * shape[-1] / 4
         shift = sampling.shift or float(np.exp(0.5 + 0.65 * (tokens - 256) / (4096 - 256)))
-        scheduler = FlowMatchEulerDiscreteScheduler(shift=shift)
-        scheduler.set_timesteps(sigmas=np.linspace(1, 1 / sampling.steps, sampling.steps), device=device)
-        return scheduler
+        return _euler(sampling.steps, shift)
+
+
+def _euler(steps: int, shift: float) -> Any:
+    from diffusers import FlowMatchEulerDiscreteScheduler
+
+    scheduler = FlowMatchEulerDiscreteScheduler(shift=shift)
+    scheduler.set_timesteps(sigmas=np.linspace(1, 1 / steps, steps))
+    return scheduler
 
 
 def _pack(latents: Tensor) -> Tensor:

@@ -11,7 +11,9 @@ from hoi_core.layout.plan import Layout
 from hoi_core.models.conditioning import Conditioner, Tensors, Window
 from hoi_core.models.denoisers import Denoiser
 from hoi_core.models.flow import sample
+from hoi_core.models.savings import on_loan
 from hoi_core.recipe import Recipe, Stage
+from hoi_core.render.crew import Crew
 from hoi_core.render.steps import Step
 from hoi_core.render.windowed import Posed, WindowedRenderer
 
@@ -21,6 +23,7 @@ class DitRenderer(WindowedRenderer):
     conditioner: Conditioner
     denoisers: dict[Stage, Denoiser[Any]]
     seed: int = 0
+    crew: Crew | None = None
 
     @property
     def recipe(self) -> Recipe:
@@ -43,4 +46,8 @@ class DitRenderer(WindowedRenderer):
             yield pixels.where(latents.isfinite().all(), torch.nan)  # a decoder's clamp would hide an infinity
 
     def generate(self, stage: Stage, given: Tensors, seeds: Sequence[int]) -> torch.Tensor:
-        return sample(self.denoisers[stage], given, seeds)
+        if stage == "video" and self.crew:
+            return self.crew.sample(given, seeds)
+        denoiser = self.denoisers[stage]
+        with on_loan(denoiser.transformer, given["condition"].device):
+            return sample(denoiser, given, seeds)

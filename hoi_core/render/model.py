@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from hoi_core.bundle import Bundle
+from hoi_core.errors import InputError
+from hoi_core.listing import sampled_digest
 from hoi_core.recipe import STAGES, Recipe
 from hoi_core.render.order import Renderer
-from hoi_core.store import fingerprint
+from hoi_core.store import fingerprint, locate, require_file
 
 OF_A_DRAFT: dict[str, Any] = {"tracking": True, "hole": True, "placement": True, "rendering": {"crf"}}
 OF_WINDOWS = OF_A_DRAFT | {"views": True, "colour_anchor": True, "paste": True}
@@ -36,6 +38,12 @@ class Model:
         # Defaults are left out, so that a field that a later release adds makes no result stale.
         fields = recipe.model_dump(mode="json", include=SHAPING[renderer], exclude_defaults=True)
         settings = {field: value for field, value in fields.items() if value != {}}
+        loras = [recipe.model_of(stage).sampling.lora for stage in STAGES if bundle]
+        for url in filter(None, loras):
+            require_file(locate(url), "sampling.lora")
+            settings[url] = sampled_digest(locate(url))
+        if recipe.rendering.ulysses > 1 and renderer == "vace":
+            raise InputError("rendering.ulysses is not for vace, which diffusers cannot split")
         return cls(name, recipe, renderer, bundle, fingerprint(bundle.weights_digest if bundle else renderer, settings))
 
     @property

@@ -123,6 +123,11 @@ class Tasks:
         steps = self.steps(next(piece for piece in self.pieces if chunk.start in piece))
         return [step for step in steps if step.made.start < chunk.stop and chunk.start < step.made.stop]
 
+    def step_after(self, step: Step) -> list[Step]:
+        """The one that it opens, if there is any."""
+        stop = step.made.stop
+        return [then for then in self.steps_of_chunk(range(stop - 1, stop + 1)) if then.made.start == stop]
+
     def step_path(self, step: Step) -> UPath:
         view = fingerprint(step.view.x, step.view.y, step.view.width, step.view.height, step.view.size)[:8]
         return self.folder / f"window-{step.made.start:08}-{step.made.stop:08}-{view}.parquet"

@@ -59,18 +59,23 @@ class WindowedRenderer(ABC):
         result = None
         for step in plan_steps(span, layout.holes, self.recipe.views, self.makes_keyframes):
             sources = list(islice(frames, len(step.made)))
-            (patches,) = self.fill([self.pose(step, chain(shared, sources), result, layout, self.seed)])
+            seen = self.look(step, chain(shared, sources), layout)
+            (patches,) = self.fill([self.pose(step, seen, result, layout, self.seed)])
             for index, source, patch in zip(step.made, sources, patches, strict=True):
                 yield (result := finish(source, patch, step.view, layout, index, self.recipe.paste))
             shared = sources[-1:]
 
-    def pose(self, step: Step, sources: Iterator[Frame], opener: Frame | None, layout: Layout, seed: int) -> Posed:
-        """`opener` is a window's first frame, finished. It is encoded anew, since latents cannot be cropped."""
+    def look(self, step: Step, sources: Iterator[Frame], layout: Layout) -> tuple[Frame, Window]:
+        """The CPU's part of a step, which does not depend on the step before."""
         count, view = len(step.frames), step.view
         order = [*range(count), *[count - 1] * (-(count - 1) % GROUP)]  # padded to 1+4k
         crops = np.stack([view.crop(source) for source in sources])[order]
-        window = Window.seen(crops, [step.frames[position] for position in order], layout, view, self.recipe.hole)
-        given = self.tell(step, window, None if opener is None else view.crop(opener), layout)
+        return crops, Window.seen(crops, [step.frames[position] for position in order], layout, view, self.recipe.hole)
+
+    def pose(self, step: Step, seen: tuple[Frame, Window], opener: Frame | None, layout: Layout, seed: int) -> Posed:
+        """`opener` is a window's first frame, finished. It is encoded anew, since latents cannot be cropped."""
+        crops, window = seen
+        given = self.tell(step, window, None if opener is None else step.view.crop(opener), layout)
         return Posed(step, given, seed_from(seed, step.stage, step.frames.start), crops, window.hole[0, 0])
 
     def fill(self, batch: Sequence[Posed]) -> list[Frame]:

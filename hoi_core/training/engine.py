@@ -1,9 +1,11 @@
 """What the training loop needs of a sharded model. `fsdp2.py` and `zero3.py` provide it."""
 
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from hoi_core.models.architecture import Config, build_empty
 from hoi_core.models.tensor_files import Stretch
@@ -71,6 +73,18 @@ def build_trainable(stage: Stage, recipe: Recipe, config: Config) -> Any:
     transformer = build_empty(stage, config)
     if lora := recipe.model_of(stage).training.lora:
         add_lora(transformer, blocks_of(transformer), lora, frozen_dtype=compute_dtype(recipe.cluster))
-    if recipe.cluster.activation_checkpointing:
-        transformer.enable_gradient_checkpointing()
+    if kind := recipe.cluster.activation_checkpointing:
+        transformer.enable_gradient_checkpointing(_all_but_attention if kind == "selective" else None)
     return transformer.train()
+
+
+def _all_but_attention(block: Any, *inputs: Any) -> Any:
+    """Recomputes a block, but keeps self-attention's output: at 480p that is half of its work, and one tensor."""
+
+    def policy(context: Any, operation: Any, *arguments: Any, **named: Any) -> CheckpointPolicy:
+        is_kept = "scaled_dot_product" in operation.name() and arguments[0].shape == arguments[1].shape
+        return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return checkpoint(
+        block, *inputs, use_reentrant=False, context_fn=partial(create_selective_checkpoint_contexts, policy)
+    )

@@ -2,9 +2,7 @@
 
 import math
 import warnings
-from contextlib import nullcontext
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -14,6 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from hoi_core.models.tensor_files import Stretch
+from hoi_core.models.ulysses import split_sequences
 from hoi_core.recipe import Cluster, Training
 from hoi_core.training.engine import MOMENTS, blocks_of, compute_dtype, make_optimizer, start_moments
 
@@ -29,7 +28,7 @@ class Fsdp2Engine:
         self.holds_first_copy = dist.get_rank() < self._shards
         with unset_fake_temporarily():  # a mesh needs real rank numbers, even while memory is being traced
             if cluster.ulysses > 1:
-                _split_sequences(transformer, cluster.ulysses, device)
+                split_sequences(transformer, cluster.ulysses, device)
             grid = init_device_mesh(device.type, (copies, self._shards), mesh_dim_names=("copy", "shard"))
             mesh = grid if copies > 1 else grid["shard"]
         # Casting the inputs would round timesteps and rotary tables to bf16; the denoiser casts the rest.
@@ -79,16 +78,3 @@ class Fsdp2Engine:
         rows = -(-sharded.shape[0] // self._shards)
         start = dist.get_rank() % self._shards * rows * sharded.shape[1:].numel()
         return Stretch(start, sharded.detach().to_local().view(-1))
-
-
-def _split_sequences(transformer: Any, degree: int, device: torch.device) -> None:
-    """Neighbouring ranks share each sample's tokens."""
-    from diffusers import ContextParallelConfig
-
-    shape = (dist.get_world_size() // degree, 1, degree)
-    mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replica", "ring", "ulysses"))
-    # diffusers takes the rank modulo the number of accelerators, which a CPU has none of.
-    with patch("torch.accelerator.device_count", lambda: 1) if device.type == "cpu" else nullcontext():
-        transformer.enable_parallelism(
-            config=ContextParallelConfig(ulysses_degree=degree, mesh=mesh["ring", "ulysses"])
-        )

@@ -70,6 +70,8 @@ class _Trainer:
         transformer = build_trainable(stage, recipe, self.config)
         engine_class = Zero3Engine if cluster.sharding == "zero3" else Fsdp2Engine
         self.engine: Engine = engine_class(transformer, self.settings, cluster, device)
+        if cluster.compile:
+            transformer.compile_repeated_blocks()
         self.state = State(self.engine, stage, recipe)
         self.state.load(self.config, self.origin, checkpoint)
         self.muon = Muon(self.engine, self.settings) if self.settings.muon else None

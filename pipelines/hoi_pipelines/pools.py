@@ -86,13 +86,15 @@ def rendering_pools(
     wish, growing = recipe.rendering, cache(can_grow)
     gpus, cpus = (int(sum(node.get(name, 0) for node in nodes)) for name in ("GPU", "CPU"))
     on_gpus = bool(gpus or (has_dits and recipe.cluster.gpu and growing())) if wish.gpu is None else wish.gpu
-    units = wish.workers or (gpus if on_gpus else cpus) or recipe.cluster.workers
+    each = wish.ulysses if has_dits else 1
+    units = wish.workers or max(((gpus if on_gpus else cpus) or recipe.cluster.workers) // each, 1)
+    renderer = Share(each, each if each > 1 else RENDERER_SHARE) if on_gpus else Share(each * CPU_SHARE, 0)
     on_a_cpu = Share(1 if on_gpus else CPU_SHARE, 0)
     # SAM is small enough to share a GPU with the DiTs, and two renderers are too large to.
     tracker = Share(1, 1 - RENDERER_SHARE if is_service else GPU_SHARE) if on_gpus else on_a_cpu
-    inputs = {"inputs": Pool(tracker, 1 if is_service else units * (2 if on_gpus else 1))}
-    others = {"render": Pool(Share(1, RENDERER_SHARE) if on_gpus else on_a_cpu, units)} if has_dits else {}
-    encoders = ENCODERS_A_GPU * units if on_gpus and has_dits else max(cpus, 1)
+    inputs = {"inputs": Pool(tracker, 1 if is_service else units * each * (2 if on_gpus else 1))}
+    others = {"render": Pool(renderer, units)} if has_dits else {}
+    encoders = ENCODERS_A_GPU * units * each if on_gpus and has_dits else max(cpus, 1)
     others["encode"] = Pool(on_a_cpu, wish.encoders or encoders)
     wishes = inputs | others
     counts = _hand_out(wishes, nodes) if is_service else _hand_out(inputs, nodes) | _hand_out(others, nodes)

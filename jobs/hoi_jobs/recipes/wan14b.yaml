@@ -17,6 +17,8 @@ video:
   negative_prompt: Blurred, distorted product, deformed hands, extra fingers, flicker.
   training: {steps: 5000, batch: 16, learning_rate: 1.0e-5, warmup: 200, outside_weight: 0.3}
   sampling: {steps: 40, shift: 3}
+rendering:
+  offload: true  # 57 GB of weights would leave too little of 80 for a window at 480p
 cluster:
   workers: 8
   gpu: true

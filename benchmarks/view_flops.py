@@ -1,0 +1,54 @@
+"""How many times fewer FLOPs Wan-14B spends on the view than on the whole frame, both at 480p's pixel density.
+
+python benchmarks/view_flops.py VIDEOS PRODUCTS CACHE [--set A.B=C]
+
+It takes the first window of each video, with the margin and buckets of `wan14b`.
+"""
+
+import argparse
+from functools import cache, partial
+
+from hoi_core.layout.plan import plan_swap
+from hoi_core.media.sources import list_products, list_videos
+from hoi_core.models.architecture import config_of
+from hoi_core.render.cost import forward_flops
+from hoi_core.render.inputs import Inputs
+from hoi_core.render.steps import plan_steps
+from hoi_core.store import locate
+from hoi_jobs.naming import open_recipe
+
+
+def whole_frame(shape):
+    """At 480p, in whole tokens, and within Wan's 832."""
+    return tuple(min(16 * round(side * 480 / min(shape[:2]) / 16), 832) for side in shape[1::-1])
+
+
+def ratios(videos, products, folder, settings):
+    recipe = open_recipe("wan14b", ["views.short_side=480", *settings])
+    flops = cache(partial(forward_flops, "video", recipe, config_of("video", recipe)))
+    inputs = Inputs(recipe.tracking, folder)
+    for row in products:
+        inputs.prepare_product(row, inputs.name_product(row))
+    for video in videos:
+        inputs.prepare_video(video, keys := inputs.name_video(video, False), folder / "candidates.png")
+        survey, cells = inputs.prepared.survey(keys), []
+        for row in products:
+            product = inputs.prepared.product(inputs.name_product(row))
+            layout = plan_swap(survey.boxes, product, survey.shape, recipe, row.scale, row.rotate)
+            view = plan_steps(layout.appearances[0][: recipe.views.window], layout.holes, recipe.views)[-1].view
+            density = min(survey.shape[:2]) / view.pixel[0]
+            cell = f"{flops(whole_frame(survey.shape)) / flops(view.size):.1f} ({view.size[0]}x{view.size[1]}"
+            cells.append(cell + (f", at {density:.0f}p)" if density < 475 else ")"))
+        yield [video.id, *cells]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    for name in ("videos", "products", "cache"):
+        parser.add_argument(name, type=locate)
+    parser.add_argument("--set", action="append", default=[], metavar="A.B=C")
+    given = parser.parse_args()
+    products = list_products(given.products)
+    print("|", " | ".join(["Clip", *(row.id for row in products)]), "|\n" + "|---" * (1 + len(products)) + "|")
+    for cells in ratios(list_videos(given.videos), products, given.cache, given.set):
+        print("|", " | ".join(cells), "|")
