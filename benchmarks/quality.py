@@ -29,7 +29,7 @@ from hoi_pipelines.runtime import ray_session
 from hoi_pipelines.studio import render_training_set
 from measure import hardware
 
-TRAINING_CLIPS, STEPS = 800, {"keyframe": 5000, "video": 6000}
+TRAINING_CLIPS, STEPS = 800, {"keyframe": 4500, "video": 4000}
 SWAPS, FRAMES = range(16), 17  # the frozen set; the recipe was tuned on swaps 100 to 131
 SETTINGS = {"small": [], "no-keyframe": ["use_keyframe=false"], "no-fusion": ["fusion=false"]}
 NO_DETAIL, NO_SOURCE = "paste.photo_within=0", "paste.source_within=0"

@@ -18,7 +18,7 @@ from hoi_core.models.savings import apply_savings, attention_for
 from hoi_core.training.engine import compute_dtype
 from timing import DEVICE, SIZES, bucket_of, device_name, timed, wan
 
-WHOLE_FRAME, VIEW = (832, 480), (256, 320)  # the latter is what `view_flops.py` gives for a mug that becomes a can
+WHOLE_FRAME, VIEW = (832, 480), (320, 384)  # the latter is what `view_flops.py` gives for a mug that becomes a can
 
 
 def random_wan(config, dtype):

@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from hoi_core.bundle import Bundle
+from hoi_core.lease import lease
 from hoi_core.media.video import Video
 from hoi_core.recipe import STAGES
 from hoi_core.store import locate
@@ -149,6 +150,12 @@ def test_train_refuses_at_once(run, dataset, root, capsys, out, setting, cause):
     hoi("train", dataset, "--out", root / out, "--set", setting, status=2)
     assert cause in capsys.readouterr().err
     assert not (root / "new").exists()
+
+
+def test_a_second_job_on_one_stages_folder_is_refused(dataset, folder, capsys):
+    with lease(folder / "video" / "lease", ""):
+        hoi("train", dataset, "--out", folder, "--stage", "video", status=2)
+    assert "another job is training" in capsys.readouterr().err
 
 
 def test_one_stage_starts_from_a_bundle_and_joins_another_runs(run, dataset, clips, folder):

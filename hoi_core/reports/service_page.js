@@ -130,7 +130,8 @@ function showReview(job) {
   byId("cancel").disabled = !isOpen(job);
   byId("verdict").textContent = job.verdict?.verdict ?? "";
   const {scores, flags} = job, percent = share => `${Math.round(100 * share)}%`;
-  byId("scores").textContent = !scores ? "" : `seed ${job.request.seed} · product ${percent(scores.product)} · old object left `
+  byId("scores").textContent = !scores ? "" : `seed ${job.request.seed} · product ${percent(scores.product)} · `
+    + `${scores.fidelity === null ? "" : `fidelity ${scores.fidelity.toFixed(2)} · `}old object left `
     + `${percent(scores.leftover)} · flicker ${scores.flicker.toFixed(1)}${flags.length ? ` · flagged: ${flags.join(", ")}` : ""}`;
 }
 

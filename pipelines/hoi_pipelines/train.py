@@ -1,12 +1,14 @@
 """`hoi train`: the checks before a GPU is booked, and each stage's pin and MLflow run."""
 
 import logging
+from contextlib import ExitStack
 
 import ray
 from upath import UPath
 
 from hoi_core.bundle import Bundle
 from hoi_core.errors import InputError
+from hoi_core.lease import lease
 from hoi_core.models.architecture import config_of
 from hoi_core.recipe import Recipe, Stage
 from hoi_core.training.checkpoint import PROMPTS, Checkpoint
@@ -30,10 +32,11 @@ def train(root: UPath, run: UPath, recipe: Recipe, stages: tuple[Stage, ...], in
     unfinished = [stage for stage in stages if not _is_finished(run / stage, recipe, stage)]
     if not unfinished:
         return
-    with ray_session():
+    with ray_session(), ExitStack() as leases:
         each = worker_resources(recipe.cluster)
         require(recipe.cluster.workers, each)
         for stage in unfinished:
+            leases.enter_context(lease(run / stage / "lease", f"another job is training in {run / stage}"))
             _announce(stage, recipe, datasets[stage])
         jobs = [_start(stage, recipe, datasets[stage], run / stage, origin) for stage in unfinished]
         fit_together = slots(each) >= len(jobs) * recipe.cluster.workers

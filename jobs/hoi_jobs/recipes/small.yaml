@@ -27,7 +27,7 @@ keyframe:
   panel: 0.125
   prediction: correction
   training:
-    steps: 1900
+    steps: 1500
     batch: 6
     micro_batch: 6
     learning_rate: 0.003
@@ -51,7 +51,7 @@ video:
     freq_dim: 64
   prediction: correction
   training:
-    steps: 1800
+    steps: 1600
     batch: 2
     micro_batch: 2
     learning_rate: 0.003

@@ -1,7 +1,11 @@
 # Our recommendation, for 8 H100s. Non-commercial, because of FLUX.1-Fill-dev.
 views:
   window: 81
-  buckets: [[256, 256], [256, 384], [384, 256], [384, 384], [384, 576], [576, 384], [576, 576], [480, 832], [832, 480]]
+  buckets: [  # a frame's tokens divide by 8 in each, for Ulysses
+    [256, 256], [320, 320], [384, 384], [512, 512], [576, 576],
+    [256, 320], [256, 384], [320, 384], [320, 512], [384, 512], [384, 640], [480, 640], [480, 832],
+    [320, 256], [384, 256], [384, 320], [512, 320], [512, 384], [640, 384], [640, 480], [832, 480],
+  ]
 keyframe:
   base:
     model: black-forest-labs/FLUX.1-Fill-dev
