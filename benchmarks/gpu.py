@@ -2,11 +2,13 @@
 
 python benchmarks/gpu.py [CHECK ...]
 
-It runs from a checkout with nothing of ours installed, and needs no Ray, MLflow, video library or download.
+It runs from a checkout with nothing of ours installed, and needs no Ray, MLflow, video library or download:
+only torch, diffusers, transformers, accelerate, scipy, pydantic, einops, ruamel.yaml and universal-pathlib.
 """
 
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("", "jobs")]
@@ -36,6 +38,9 @@ def training():
 
 
 def fp8():
+    if not find_spec("torchao"):
+        print("not run: fp8, which needs torchao")
+        return {}
     whole, _, difference = compare("1.3b", steps=2, guidance=1, repeats=2, settings=["video.sampling.fp8=true"])
     return {"near stock's output": difference < 0.2, "faster than stock": whole > 1}
 

@@ -40,9 +40,9 @@ def our_denoiser(stock, recipe, config, prompts):
     """Another module on the same weights, so that what we do to it leaves the stock one alone."""
     transformer, dtype = build_empty("video", config), compute_dtype(recipe.cluster)
     transformer.load_state_dict(stock.state_dict(), assign=True)
-    apply_savings(transformer.to(DEVICE).eval(), recipe.video.sampling, recipe.rendering, DEVICE)
+    apply_savings(transformer.to(DEVICE).eval(), recipe.video, recipe.rendering, DEVICE)
     denoiser = make_denoiser("video", recipe, transformer, prompts, dtype)
-    denoiser.attention = attention_for(recipe.rendering, DEVICE, dtype)
+    denoiser.attention = attention_for(recipe.video, recipe.rendering, DEVICE, dtype)
     return denoiser
 
 

@@ -91,11 +91,11 @@ def load_denoiser(stage: Stage, recipe: Recipe, folder: Path, device: torch.devi
     """From a bundle's folder, ready to sample. An offloaded key-frame DiT is left on the host."""
     dtype = compute_dtype(recipe.cluster) if device.type == "cuda" else torch.float32
     transformer = load_strictly(transformer_class(stage), folder / stage / "transformer", dtype).to(device)
-    apply_savings(transformer, recipe.model_of(stage).sampling, recipe.rendering, device)
+    apply_savings(transformer, recipe.model_of(stage), recipe.rendering, device)
     if stage == "keyframe" and recipe.rendering.offload:
         transformer.to("cpu")
     denoiser = make_denoiser(stage, recipe, transformer, load_file(folder / stage / PROMPTS, str(device)), dtype)
-    denoiser.attention = attention_for(recipe.rendering, device, dtype)
+    denoiser.attention = attention_for(recipe.model_of(stage), recipe.rendering, device, dtype)
     return denoiser
 
 

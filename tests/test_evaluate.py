@@ -149,6 +149,12 @@ def test_renderers_are_scored_on_both_tasks_and_render_only_the_frames_that_coun
     assert rows[0]["psnr"] == pytest.approx(10 * np.log10(255**2 / np.square(result - source[:6]).mean()), abs=1e-3)
 
 
+def test_a_baseline_is_never_rendered_over(root, folder, capsys):
+    (root / "true").copy(folder / "model")
+    evaluate(root, folder, "--model", "draft", "--baseline", folder / "model", *paired(root), status=2)
+    assert "would replace those in" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

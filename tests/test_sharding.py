@@ -105,7 +105,7 @@ def assert_same_steps(metrics, expected, steps=range(1, 7)):
         full("{workers: 3, sharding: zero3}"),
         "{workers: 1, activation_checkpointing: selective}",
         full("{workers: 2, activation_checkpointing: false}"),
-        full("{workers: 2, compile: true}"),
+        full("{workers: 2, compile: true, activation_checkpointing: selective}"),
     ],
 )
 def test_every_sharding_gives_the_plain_loops_losses(make_job, plain, stage, cluster):

@@ -72,13 +72,13 @@ def list_cases(
     return cases
 
 
-def of_shared_tasks(cases: list[Case], folders: list[UPath]) -> list[Case]:
-    """Without a task of which some folder has no video at all."""
-    for folder in folders:
-        found = find_results(folder, cases)
-        tasks = {case.task for case in cases if case.name in found}
-        cases = [case for case in cases if case.task in tasks]
-    return cases
+def of_tasks_in(folder: UPath, cases: list[Case]) -> list[Case]:
+    """Without a task of which the folder has no video at all."""
+    found = find_results(folder, cases)
+    tasks = {case.task for case in cases if case.name in found}
+    for task in {case.task for case in cases} - tasks:
+        log.warning("%s has no video of %s-reenactment, so that is left out", folder, task)
+    return [case for case in cases if case.task in tasks]
 
 
 def find_results(folder: UPath, cases: list[Case]) -> dict[str, str]:

@@ -53,7 +53,7 @@ class Gather:
             inputs.prepare_video(video, keys, self._out / "candidates" / f"{file_name(video.id)}.png")
             if product:
                 boxes = inputs.prepared.survey(keys).boxes
-                best = int(boxes.clearness.argmax())
+                best = max(boxes.appearances[0], key=boxes.clearness.__getitem__)  # a later shot may hold another
                 (frame,) = inputs.open_video(video, keys).frames(span=range(best, best + 1))
                 photo = cut_reference(frame, StoredMasks(inputs.cache, keys.track)[best], boxes.steady[best]).image
                 with staged(locate(product.image)) as file:

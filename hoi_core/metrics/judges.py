@@ -1,8 +1,10 @@
 """The networks behind the metrics. One whose weights cannot be had is left out, with the reason."""
 
 import logging
+import math
 import socket
 import tempfile
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -27,6 +29,7 @@ from hoi_core.store import locate, read_file
 log = logging.getLogger(__name__)
 SIDE = 224
 IMAGENET = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]  # mean and deviation
+AMT_PIXELS = 1920 * 1080  # its memory grows with their square, so it finds the flow of larger frames on a smaller copy
 PATIENCE = 30  # seconds; a firewall that drops packets would hold a download for ever
 CANNOT_LOAD = (OSError, ImportError, UnpicklingError, ValueError, RuntimeError, InputError, SafetensorError)
 
@@ -85,10 +88,13 @@ class Amt:
     @torch.no_grad()
     def __call__(self, before: Frame, after: Frame) -> Frame:
         height, width = before.shape[:2]
-        rows, columns = -height % 16, -width % 16
+        shrink = 2 ** max(math.ceil(math.log(height * width / AMT_PIXELS, 4)), 0)
+        rows, columns = -height % (16 * shrink), -width % (16 * shrink)
         padding = (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2)
         ends = [pad(_as_tensor(frame) / 255, padding, "replicate").to(self._device) for frame in (before, after)]
-        between = self._model(*ends, torch.full((1, 1, 1, 1), 0.5, device=self._device), eval=True)["imgt_pred"]
+        between = self._model(*ends, torch.full((1, 1, 1, 1), 0.5, device=self._device), 1 / shrink, eval=True)[
+            "imgt_pred"
+        ]
         inner = between[0, :, padding[2] :, padding[0] :][:, :height, :width]
         return np.ascontiguousarray((255 * inner).byte().permute(1, 2, 0).cpu().numpy())
 
@@ -128,7 +134,8 @@ def optional_dino(name: str | None) -> Dino | None:
 def _weights(source: str) -> dict[str, Any]:
     """The published files are pickles, and are read as tensors only. Any other must be safetensors."""
     if source in (Judges().inception, Judges().amt):
-        return torch.hub.load_state_dict_from_url(source, map_location="cpu", progress=False, weights_only=True)
+        with torch.serialization.safe_globals([(OrderedDict, "typing.OrderedDict")]):
+            return torch.hub.load_state_dict_from_url(source, map_location="cpu", progress=False, weights_only=True)
     return load(read_file(locate(source), "safetensors file"))
 
 

@@ -1,8 +1,10 @@
 """Makes a loaded DiT cheaper to sample. `Sampling`'s savings change its output, and `Rendering`'s do not."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from shutil import which
 from typing import Any
 
 import torch
@@ -10,15 +12,16 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 
 from hoi_core.errors import ModelError
-from hoi_core.recipe import Rendering, Sampling
+from hoi_core.recipe import Model, Rendering
 from hoi_core.store import locate, read_file
 
 HOPPER, FP8_HARDWARE = (9, 0), (8, 9)
 
 
-def apply_savings(transformer: Any, sampling: Sampling, rendering: Rendering, device: torch.device) -> None:
+def apply_savings(transformer: Any, model: Model, rendering: Rendering, device: torch.device) -> None:
     from diffusers import FirstBlockCacheConfig, TaylorSeerCacheConfig
 
+    sampling = model.sampling
     if sampling.lora:
         _merge_lora(transformer, sampling.lora)
     if sampling.fp8:
@@ -30,18 +33,19 @@ def apply_savings(transformer: Any, sampling: Sampling, rendering: Rendering, de
         dtype = transformer.proj_out.weight.dtype
         config = TaylorSeerCacheConfig(sampling.compute_every, taylor_factors_dtype=dtype, use_lite_mode=True)
         transformer.enable_cache(config)
-    # A cache's hooks branch on values, which would break each block's graph.
-    if (device.type == "cuda" and not sampling.is_cached) if rendering.compile is None else rendering.compile:
+    # Triton needs a C compiler, and a cache's hooks branch on values, which would break each block's graph.
+    pays = device.type == "cuda" and model.base and not sampling.is_cached and which(os.environ.get("CC", "gcc"))
+    if pays if rendering.compile is None else rendering.compile:
         transformer.compile_repeated_blocks()
 
 
-def attention_for(rendering: Rendering, device: torch.device, dtype: torch.dtype) -> str:
+def attention_for(model: Model, rendering: Rendering, device: torch.device, dtype: torch.dtype) -> str:
     """diffusers' name for the backend: the recipe's, else the fastest exact one that is installed."""
     from diffusers.models.attention_dispatch import attention_backend
 
     name = rendering.attention or "native"
     is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == HOPPER
-    if not rendering.attention and is_hopper and dtype == torch.bfloat16:
+    if not rendering.attention and is_hopper and dtype == torch.bfloat16 and model.base:  # cuDNN refuses one text token
         name = "_flash_3" if find_spec("flash_attn_interface") and rendering.ulysses == 1 else "_native_cudnn"
     try:
         with attention_backend(name):

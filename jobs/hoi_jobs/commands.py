@@ -1,5 +1,6 @@
 """What each command does with its arguments. Each imports only what it needs, and prints its result's path last."""
 
+import itertools
 import os
 import re
 from argparse import Namespace
@@ -86,7 +87,7 @@ def catalog(arguments: Namespace) -> int:
 
 
 def evaluate(arguments: Namespace) -> int:
-    from hoi_core.evaluation.cases import TASKS, Task, TruePair, held_out, list_cases, of_shared_tasks
+    from hoi_core.evaluation.cases import TASKS, Task, TruePair, find_results, held_out, list_cases, of_tasks_in
     from hoi_core.media.sources import list_products, list_videos
     from hoi_core.media.tables import read_table
 
@@ -94,7 +95,7 @@ def evaluate(arguments: Namespace) -> int:
         raise InputError("cross-reenactment needs --products")
     out = require_folder(locate(arguments.out))
     videos = list_videos(locate(arguments.clips), out)
-    videos = videos if arguments.pairs else held_out(videos)
+    videos = videos if arguments.pairs and arguments.task != "self" else held_out(videos)
     products = list_products(locate(arguments.products), out) if arguments.products else []
     table = read_table(locate(arguments.pairs), TruePair) if arguments.pairs else None
     tasks: list[Task] = (
@@ -103,7 +104,14 @@ def evaluate(arguments: Namespace) -> int:
     cases = list_cases(videos, products, table, tasks, out)
 
     methods, recipe = open_methods(arguments)
-    cases = of_shared_tasks(cases, [method for method in methods.values() if isinstance(method, UPath)])
+    folders = {role: method for role, method in methods.items() if isinstance(method, UPath)}
+    for folder, role in itertools.product(folders.values(), methods.keys() - folders.keys()):
+        if folder.resolve().is_relative_to((out / role).resolve()):
+            raise InputError(f"the {role}'s videos would replace those in {folder}: choose another --out")
+    if (deciding := list(methods)[-1]) in folders:  # the baseline, if there is one: a model must do all that it does
+        cases = of_tasks_in(folders[deciding], cases)
+    for folder in folders.values():
+        find_results(folder, cases)  # which refuses one without any
     if arguments.baseline and len({case.clip for case in cases}) < 2:
         raise InputError("--baseline needs at least 2 clips of different groups, to tell a difference from chance")
     from hoi_core.evaluation.report import PAGE
