@@ -56,7 +56,8 @@ def measure_chain(renderer: DitRenderer, number: int) -> Chain:
 
     shots = list(swap.scene.film(Product(Image.new("RGBA", (90, 60), MAGENTA))))
     green = Product(Image.new("RGBA", (40, 90), (0, 200, 0)))
-    layout = plan_swap(fit_boxes((shot.product for shot in shots), FPS), green, result.shape[1:3], recipe)
+    masks = [shot.product for shot in shots]
+    layout = plan_swap(fit_boxes(masks, FPS), green, result.shape[1:3], recipe, old=masks)
     frames = swap_frames((shot.frame for shot in shots), layout, renderer)
     left = sum(int((np.abs(frame.astype(int) - MAGENTA).sum(axis=-1) < 150).sum()) for frame in frames)
     return Chain(float(travel), float(np.linalg.norm(by_window - by_window[0], axis=1).max()), float(ratio), left)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hoi_core.arrays import Boxes
+from hoi_core.arrays import Boxes, MaskSequence
 from hoi_core.layout.box_track import BoxTrack
 from hoi_core.layout.geometry import resized, side
 from hoi_core.layout.hole import Holes, grow_to_aspect, plan_holes
@@ -19,6 +19,7 @@ class Layout:
     boxes: Boxes  # (N, 5) where the product goes
     holes: Holes
     appearances: list[range]  # each is rendered by itself, from a key frame of its own
+    old: MaskSequence | None = None  # the old object; without it, finishing keeps none of the source
 
 
 def with_aspect(boxes: Boxes, aspect: float) -> Boxes:
@@ -44,6 +45,7 @@ def plan_swap(
     scale: float = 1,
     rotate: float = 0,
     keep: Keep | None = None,
+    old: MaskSequence | None = None,
 ) -> Layout:
     boxes = place(track.steady, product.aspect, recipe, scale, rotate)
-    return Layout(product, boxes, plan_holes(track.cover, boxes, shape, recipe.hole, keep), track.appearances)
+    return Layout(product, boxes, plan_holes(track.cover, boxes, shape, recipe.hole, keep), track.appearances, old)

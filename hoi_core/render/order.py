@@ -99,7 +99,8 @@ class Tasks:
         faces = survey.faces if self.recipe.hole.keep_faces else survey.faces[:, :0]
         keep = Keep(faces, self.masks(kept).__getitem__ if kept else None)
         product = self.prepared.product(order.product)
-        return plan_swap(survey.boxes, product, survey.shape, self.recipe, order.scale, order.rotate, keep)
+        old = self.masks(order.video.track)
+        return plan_swap(survey.boxes, product, survey.shape, self.recipe, order.scale, order.rotate, keep, old)
 
     def masks(self, key: str) -> StoredMasks:
         return StoredMasks(self.prepared.cache, key)

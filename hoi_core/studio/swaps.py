@@ -33,8 +33,8 @@ class StudioSwap:
 
     def layout(self, recipe: Recipe) -> Layout:
         """From the source's masks alone, as for any video."""
-        boxes = fit_boxes((shot.product for shot in self.source), FPS)
-        return plan_swap(boxes, self.product, self.source[0].frame.shape, recipe)
+        masks = [shot.product for shot in self.source]
+        return plan_swap(fit_boxes(masks, FPS), self.product, self.source[0].frame.shape, recipe, old=masks)
 
     def holes(self, layout: Layout) -> Array:
         """(F, H, W)"""

@@ -1,7 +1,7 @@
 # The full method at about a million parameters a DiT, trained from scratch on a CPU: for the demo and the tests.
 hole:
   fill: smooth  # its few steps then go to the hand, not to the background
-paste: {photo_within: 40, source_within: 40}
+paste: {photo_within: 40, source_within: 60}
 views:
   window: 9
   buckets: [[96, 96], [80, 112], [112, 80], [64, 128], [128, 64]]
