@@ -75,7 +75,9 @@ def test_steps_and_chunks_give_the_pixels_of_one_pass_across_cuts_and_absences(f
 
     video, masks = Video(source["video"]), joined(square_shot(0, 20), square_shot(1, 14))[1]
     masks[absent] = False
-    layout = plan_swap(fit_boxes(masks, 25, [20]), Product(read_photo(folder / "photo.png")), (48, 64), RECIPE)
+    layout = plan_swap(
+        fit_boxes(masks, 25, [20]), Product(read_photo(folder / "photo.png")), (48, 64), RECIPE, old=masks
+    )
     dits = DitRenderer(*Bundle.open(bundle).load(RECIPE, torch.device("cpu")), seed=5)
     in_chunks = [frame for start in sorted(chunks) for frame in chunks[start]]
     assert np.array_equal(in_chunks, list(swap_frames(video.frames(), layout, dits)))
