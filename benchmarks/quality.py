@@ -52,6 +52,8 @@ COLUMNS = {
     "leftover": ("Leftover", 3),
     "flicker": ("Flicker", 1),
     "drift": ("Drift", 1),
+    "frechet_dinov2": ("Fréchet", 0),
+    "consistency_dinov2": ("Consistency", 3),
 }
 
 
@@ -132,15 +134,19 @@ def inpainted(swap, source):
 
 
 def evaluate(folder, name, inputs, rows):
-    """Yields each task's lines of the table."""
-    lines = {}
-    for number, (title, model, settings) in enumerate(rows):
+    for number, (_, model, settings) in enumerate(rows):
         judged = ["--results", folder / name / "inpainted"]
         if model:
             judged = ["--model", model if model == "draft" else folder / model / "bundle"]
         out, unneeded = folder / "evaluations" / f"{name}-{number}", ["judges={dino: null, inception: null, amt: null}"]
         hoi("evaluate", *inputs, *judged, "--out", out, "--cache", folder / "cache", *flags(settings + unneeded))
-        summary = [row for row in pq.read_table(out / "summary.parquet").to_pylist() if row["mean"] is not None]
+
+
+def lines_of(folder, name, rows):
+    lines = {}
+    for number, (title, _, _) in enumerate(rows):
+        stored = pq.read_table(folder / "evaluations" / f"{name}-{number}" / "summary.parquet")
+        summary = [row for row in stored.to_pylist() if row["mean"] is not None]
         for task in dict.fromkeys(row["task"] for row in summary):
             found = {row["metric"]: row for row in summary if row["task"] == task}
             cells = [cell(found.get(metric), digits) for metric, (_, digits) in COLUMNS.items()]
@@ -155,6 +161,12 @@ def cell(row, digits):
     return f"{row['mean']:.{digits}f}" + ("" if row["high"] is None else f" ±{row['high'] - row['mean']:.{digits}f}")
 
 
+def print_table(folder):
+    lines = [*lines_of(folder, "studio", STUDIO_ROWS), *lines_of(folder, "real", REAL_ROWS)]
+    for cells in (["", *(title for title, _ in COLUMNS.values())], ["---"] * (1 + len(COLUMNS)), *lines):
+        print(f"| {' | '.join(cells)} |")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     for argument in ("folder", "real_clips", "real_products"):
@@ -162,10 +174,7 @@ if __name__ == "__main__":
     given = parser.parse_args()
     train(given.folder, given.real_clips)
     with ray_session():
-        table = [
-            *evaluate(given.folder, "studio", write_studio_set(given.folder / "studio"), STUDIO_ROWS),
-            *evaluate(given.folder, "real", [given.real_clips, "--products", given.real_products], REAL_ROWS),
-        ]
+        evaluate(given.folder, "studio", write_studio_set(given.folder / "studio"), STUDIO_ROWS)
+        evaluate(given.folder, "real", [given.real_clips, "--products", given.real_products], REAL_ROWS)
     print(hardware())
-    for cells in (["", *(title for title, _ in COLUMNS.values())], ["---"] * (1 + len(COLUMNS)), *table):
-        print(f"| {' | '.join(cells)} |")
+    print_table(given.folder)

@@ -90,7 +90,7 @@ class Score:
 
         cards, troubles, opened = {}, {}, {}
         if reel.truth:
-            cards["truth"] = self._out / STATE / "cards" / f"{setting}.npz"
+            cards["truth"] = inputs.cache / "cards" / f"{setting}.npz"  # evaluations of other methods need it too
             if not cards["truth"].exists():
                 Card({}, features_of(reel.frames(reel.truth), panel, ("dinov2", "inception"))).save(cards["truth"])
         for role, url in message.videos.items():
