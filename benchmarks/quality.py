@@ -31,6 +31,7 @@ from measure import hardware
 
 TRAINING_CLIPS, STEPS = 800, {"keyframe": 4500, "video": 4000}
 SWAPS, FRAMES = range(16), 17  # the frozen set; the recipe was tuned on swaps 100 to 131
+REAL_FRAMES = 41  # five windows
 SETTINGS = {"small": [], "no-keyframe": ["use_keyframe=false"], "no-fusion": ["fusion=false"]}
 NO_DETAIL, NO_SOURCE = "paste.photo_within=0", "paste.source_within=0"
 # A row's title, its model and its settings.
@@ -173,8 +174,9 @@ if __name__ == "__main__":
         parser.add_argument(argument, type=lambda path: Path(path).absolute())
     given = parser.parse_args()
     train(given.folder, given.real_clips)
+    real = [given.real_clips, "--products", given.real_products, "--frames", REAL_FRAMES]
     with ray_session():
         evaluate(given.folder, "studio", write_studio_set(given.folder / "studio"), STUDIO_ROWS)
-        evaluate(given.folder, "real", [given.real_clips, "--products", given.real_products], REAL_ROWS)
+        evaluate(given.folder, "real", real, REAL_ROWS)
     print(hardware())
     print_table(given.folder)

@@ -172,3 +172,9 @@ def test_a_bad_table_is_refused_with_its_cause(folder, content, cause):
     (folder / "clips.csv").write_bytes(content)
     with pytest.raises(InputError, match=cause):
         read_video_table(folder / "clips.csv")
+
+
+def test_a_column_may_be_spelt_in_words(folder):
+    (folder / "clips.csv").write_text("Id,Video,Keep Mask,Shop Name\na,a.mp4,keep.mp4,Ann's")
+    (row,) = read_video_table(folder / "clips.csv")
+    assert (row.keep_mask, row.extra) == (str(folder / "keep.mp4"), {"Shop Name": "Ann's"})

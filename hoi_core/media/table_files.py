@@ -43,7 +43,8 @@ class Header:
     synonyms: Mapping[str, str]
 
     def column(self, name: str) -> str:
-        return self.synonyms.get(name.lower(), name.lower())
+        name = "_".join(name.lower().replace("-", " ").split())  # `Keep Mask` is `keep_mask`
+        return self.synonyms.get(name, name)
 
     def is_in(self, cells: Iterable[Any]) -> bool:
         return {self.column(as_text(cell)) for cell in cells}.issuperset(self.required)
