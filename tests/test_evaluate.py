@@ -82,9 +82,8 @@ def test_a_wrong_product_fails_the_gate(root, gated):
     worse = {metric for (_, metric, _), row in gated.items() if row["clearly_worse"]}
     assert {"hole_psnr", "hole_ssim", "product_score"} <= worse
     change, model, baseline = (gated["cross", "fidelity", role] for role in ("difference", "model", "baseline"))
-    assert (
-        change["low"] < change["mean"] == pytest.approx(model["mean"] - baseline["mean"]) < 0 and change["clips"] == 4
-    )
+    assert change["mean"] == pytest.approx(model["mean"] - baseline["mean"])
+    assert change["low"] < change["mean"] < 0 and change["clips"] == 4
     assert gated["cross", "fidelity_rank", "baseline"]["mean"] == 1 < gated["cross", "fidelity_rank", "model"]["mean"]
     assert gated["cross", "frechet_dinov2", "baseline"]["mean"] < 1 < gated["cross", "frechet_dinov2", "model"]["mean"]
     product, hand, background = (
