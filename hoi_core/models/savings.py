@@ -86,12 +86,12 @@ def _merge_lora(transformer: Any, url: str) -> None:
 
 def _quantise(transformer: Any, device: torch.device) -> None:
     """The blocks' large layers, with a scale for each row, so that a sample does not depend on its batch."""
-    if not find_spec("torchao"):
-        raise ModelError("sampling.fp8 needs torchao: install idit-hoi[fp8]")
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < FP8_HARDWARE:
         raise ModelError("sampling.fp8 needs a GPU with fp8 units, such as an H100")
     if transformer.proj_out.weight.dtype != torch.bfloat16:
         raise ModelError("sampling.fp8 needs cluster.precision bf16")
+    if not find_spec("torchao"):
+        raise ModelError("sampling.fp8 needs torchao: install idit-hoi[fp8]")
     from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 
     def is_large(layer: torch.nn.Module, name: str) -> bool:
