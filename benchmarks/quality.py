@@ -15,6 +15,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pyarrow.parquet as pq
+from PIL import ImageOps
 
 from hoi_core.media.mp4 import write_mp4
 from hoi_core.media.tables import read_video_table
@@ -118,7 +119,8 @@ def write_studio_set(folder):
         swap = StudioSwap(number, FRAMES)
         write_clip(swap.source, locate(folder / name), "fingers")
         write_clip(swap.truth, locate(folder / name / "truth"), "hand")
-        swap.product.image.save(folder / name / "product.png")
+        # A carton fills its picture, which would then not count as cut out.
+        ImageOps.expand(swap.product.image, 4).save(folder / name / "product.png")
         frames = inpainted(swap, Video(locate(folder / name / "video.mp4")))
         write_mp4(baseline, frames, Timeline.constant(FRAMES, FPS), crf=18)
     tables = {"clips": clips, "products": products, "pairs": pairs}
