@@ -30,11 +30,11 @@ def measure(size, blocks=None, bucket=(832, 480), repeats=3, settings=()):
     dist.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         transformer = build_trainable("video", recipe, config)
+        if recipe.cluster.compile:
+            transformer.compile_repeated_blocks()
         engine = Fsdp2Engine(transformer, recipe.video.training, recipe.cluster, DEVICE)
         for part in engine.weights().values():
             part.values.normal_(0, 0.01)
-        if recipe.cluster.compile:
-            transformer.compile_repeated_blocks()
         prompts = {"text": torch.randn_like(blank_prompts("video", recipe, config)["text"], device=DEVICE)}
         denoiser = make_denoiser("video", recipe, transformer, prompts, compute_dtype(recipe.cluster))
         shapes = sample_shapes("video", recipe, config, bucket)

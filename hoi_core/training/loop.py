@@ -68,10 +68,10 @@ class _Trainer:
         self.origin = origin_of(stage, recipe, job.init, with_dit=not checkpoint or bool(self.settings.lora))
         self.config = checkpoint.progress.config if checkpoint else config_of(stage, recipe, self.origin)
         transformer = build_trainable(stage, recipe, self.config)
+        if cluster.compile:
+            transformer.compile_repeated_blocks()  # before sharding, which renames their classes
         engine_class = Zero3Engine if cluster.sharding == "zero3" else Fsdp2Engine
         self.engine: Engine = engine_class(transformer, self.settings, cluster, device)
-        if cluster.compile:
-            transformer.compile_repeated_blocks()
         self.state = State(self.engine, stage, recipe)
         self.state.load(self.config, self.origin, checkpoint)
         self.muon = Muon(self.engine, self.settings) if self.settings.muon else None
