@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install browser demo lint test test-full constraints
+.PHONY: install browser tools demo lint test test-full constraints
 
 install: $(INSTALLED)
 
@@ -17,6 +17,11 @@ browser: install
 	@command -v chromium >/dev/null || { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -qq chromium >/dev/null; } \
 		|| $(BIN)/playwright install chromium
 
+# For the tests of cluster/, which are skipped without them.
+tools: install
+	@{ command -v kustomize && command -v shellcheck; } >/dev/null || [ -d .venv/tools ] || ! command -v micromamba >/dev/null \
+		|| micromamba create --quiet --yes --prefix $(CURDIR)/.venv/tools --channel conda-forge kustomize=5.8.1 shellcheck=0.11.0
+
 demo: install
 	$(BIN)/hoi demo
 
@@ -26,10 +31,10 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint browser
+test: lint browser tools
 	$(BIN)/pytest -m 'not full'
 
-test-full: lint browser
+test-full: lint browser tools
 	$(BIN)/pytest
 
 # Pins what is installed now. Upgrade a package in .venv, run the tests, then run this.

@@ -14,6 +14,7 @@ from skimage.color import rgb2lab
 from hoi_core.bundle import Bundle
 from hoi_core.layout.plan import plan_swap
 from hoi_core.layout.product import Product
+from hoi_core.machine import best_device
 from hoi_core.media.fill import grow
 from hoi_core.render.dit import DitRenderer
 from hoi_core.render.steps import plan_steps
@@ -64,7 +65,7 @@ def measure_chain(renderer: DitRenderer, number: int) -> Chain:
 
 
 def measure_chains(bundle: Bundle) -> list[Chain]:
-    renderer = DitRenderer(*bundle.load(bundle.recipe, torch.device("cuda" if torch.cuda.is_available() else "cpu")))
+    renderer = DitRenderer(*bundle.load(bundle.recipe, torch.device(best_device())))
     return [measure_chain(renderer, number) for number in range(SCENES)]
 
 

@@ -9,8 +9,9 @@ from itertools import islice
 import numpy as np
 import torch
 
+from hoi_core.machine import best_device
 from hoi_core.media.shots import find_cuts, shots_of
-from hoi_core.media.tables import read_video_table
+from hoi_core.media.sources import list_videos
 from hoi_core.media.video import Video
 from hoi_core.recipe import Tracking
 from hoi_core.store import locate
@@ -35,8 +36,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table")
     rows, device = (
-        read_video_table(locate(parser.parse_args().table)),
-        torch.device("cuda" if torch.cuda.is_available() else "cpu"),
+        list_videos(locate(parser.parse_args().table)),
+        torch.device(best_device()),
     )
     finder, right = Finder(Tracking(), Sam(Tracking(), device), device), 0
     for row in rows:

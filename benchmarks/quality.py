@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from PIL import ImageOps
 
 from hoi_core.media.mp4 import write_mp4
-from hoi_core.media.tables import read_video_table
+from hoi_core.media.sources import list_videos
 from hoi_core.media.video import Timeline, Video
 from hoi_core.store import locate
 from hoi_core.studio.files import write_clip
@@ -79,8 +79,8 @@ def write_table(path, rows):
 def train(folder, real):
     """The ablations change only the video DiT, so all three share the key-frame DiT."""
     with ray_session():
-        rows = [*read_video_table(render_training_set(locate(folder / "clips"), TRAINING_CLIPS))]
-        rows += [row for row in read_video_table(locate(real)) if row.split == "train"]
+        rows = [*list_videos(render_training_set(locate(folder / "clips"), TRAINING_CLIPS))]
+        rows += [row for row in list_videos(locate(real)) if row.split == "train"]
         table = folder / "training.jsonl"
         table.write_text("\n".join(row.model_dump_json(exclude={"extra"}, exclude_defaults=True) for row in rows))
         longer = [f"{stage}.training.steps={steps}" for stage, steps in STEPS.items()]

@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from films import FPS, write_table
-from hoi_core.media.tables import read_video_table
+from hoi_core.media.sources import list_videos
 from hoi_core.media.video import Video
 from hoi_core.recipe import Tracking
 from hoi_core.render.inputs import Inputs
@@ -31,7 +31,7 @@ def length(folder: Path, bundle: str) -> None:
         for seconds in (20, 200):
             table, out = write_table(folder / f"long-{seconds}", 1, (seconds * FPS, 480, 272)), folder / "out"
             shutil.rmtree(out, ignore_errors=True)
-            (row,) = read_video_table(locate(table))
+            (row,) = list_videos(locate(table))
             one = [row.video, photo, "--mask", row.mask, "--out", out / "result.mp4"]
             given = one if command == "reenact" else [table, photo, "--out", out]
             costs.append(cost := hoi(command, *given, "--model", bundle, "--cache", out / "cache"))
@@ -43,7 +43,7 @@ def plan(folder: Path, bundle: str) -> None:
     """20 tracked videos of a minute, and 500 new photos of a megapixel, each of its own shape."""
     table, photos, cache = write_table(folder / "minutes", 20, (60 * FPS, 160, 96)), folder / "photos", folder / "cache"
     inputs = Inputs(Tracking(), locate(cache), "cpu")
-    for row in read_video_table(locate(table)):
+    for row in list_videos(locate(table)):
         inputs.prepare_video(row, inputs.name_video(row, for_draft=False), locate(folder / "candidates.png"))
     photos.mkdir(exist_ok=True)
     for number in range(500):

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import torch
 
+from hoi_core.machine import best_device
 from hoi_core.models.architecture import config_of
 from hoi_jobs.naming import open_recipe
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.device(best_device())
 # Departures from Wan-14B. All have its channels, its 512 text tokens and its 257 image tokens.
 SIZES = {
     "14b": {},

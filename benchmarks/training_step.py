@@ -6,10 +6,10 @@ python benchmarks/training_step.py [--size narrow|1.3b|14b] [--blocks N] [--buck
 import argparse
 import os
 
-import psutil
 import torch
 import torch.distributed as dist
 
+from hoi_core.machine import ON_LOOPBACK
 from hoi_core.models.architecture import blank_prompts, sample_shapes
 from hoi_core.models.denoisers import make_denoiser
 from hoi_core.models.flow import flow_loss
@@ -25,8 +25,7 @@ BLOCKS_THAT_FIT = 7
 def measure(size, blocks=None, bucket=(832, 480), repeats=3, settings=()):
     """Returns the MFU, or None where the device's peak is not known."""
     recipe, config = wan(size, "video.training.batch=1", *settings, blocks=blocks)
-    loopback = next(name for name in psutil.net_if_addrs() if name.startswith("lo"))
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    os.environ.update(ON_LOOPBACK)
     dist.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         transformer = build_trainable("video", recipe, config)

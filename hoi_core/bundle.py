@@ -39,9 +39,7 @@ class Bundle:
     folder: UPath
     recipe: Recipe
     stages: dict[Stage, dict[str, Any]]  # where each DiT came from
-    fetch: Callable[[], Path] | None = (
-        None  # makes a copy on whichever machine calls it, if `folder` is only such a copy
-    )
+    fetch: Callable[[], Path] | None = None  # if `folder` is a download: makes one on whichever machine calls it
 
     @classmethod
     def open(cls, folder: UPath) -> "Bundle":

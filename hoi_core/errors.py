@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 STORE_CLIENTS = ("botocore", "aiobotocore", "aiohttp", "gcsfs", "azure")  # their errors are no OSErrors
 OF_A_GPU = ("OutOfMemoryError", "AcceleratorError")  # by name, so that workers without torch need not import it
 OF_ONE_OBJECT = (None, "403", "AccessDenied", "InvalidObjectState")  # S3's refusals, but for those of the credentials
+MOST_REASONS_PRINTED = 20
 
 
 class InputError(Exception):
@@ -48,6 +49,11 @@ def is_systemic(error: Exception) -> bool:
 def reason_of(error: Exception) -> str:
     is_ours = isinstance(error, InputError | RunFailed | FloatingPointError)
     return str(error) if is_ours else f"{type(error).__name__}: {error}"
+
+
+def last_line(error: BaseException) -> str:
+    """Ray's errors hold a worker's traceback, and end with its cause."""
+    return (str(error).strip() or repr(error)).splitlines()[-1].strip()
 
 
 @contextmanager

@@ -1,21 +1,25 @@
-"""A log line now and then while a long loop runs, and a chance to stop it."""
+"""How far a long loop has come, as a bar or as a log line now and then, and a chance to stop it."""
 
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from tqdm import tqdm
 
 log = logging.getLogger(__name__)
 Item = TypeVar("Item")
 EVERY_SECONDS = 15.0
+BAR_FORMAT = "{l_bar}{bar}| {n_fmt} of {total_fmt}, {remaining} left"
 _check: ContextVar[Callable[[], None]] = ContextVar("check", default=lambda: None)
+draws_bars = ContextVar("draws_bars", default=False)
 
 
 @contextmanager
 def interruptible(check: Callable[[], None]) -> Iterator[None]:
-    """Within the block, this thread's loops call `check` with each log line. It stops them by raising."""
+    """Within the block, this thread's loops call `check` now and then. It stops them by raising."""
     before = _check.set(check)
     try:
         yield
@@ -23,14 +27,23 @@ def interruptible(check: Callable[[], None]) -> Iterator[None]:
         _check.reset(before)
 
 
+def bar(total: int, label: str, done: int = 0) -> Any:
+    """It draws nothing unless `draws_bars` is set."""
+    return tqdm(desc=label, total=total, initial=done, leave=False, bar_format=BAR_FORMAT, disable=not draws_bars.get())
+
+
 def progress(items: Iterable[Item], total: int, label: str) -> Iterator[Item]:
     began = reported = 0.0
-    for done, item in enumerate(items, start=1):
-        now = time.monotonic()
-        if done == 1:  # the first item pays for loading models
-            began = reported = now
-        elif now - reported >= EVERY_SECONDS:
-            _check.get()()
-            log.info("%s: %d of %d, about %.0f s left", label, done, total, (now - began) / (done - 1) * (total - done))
-            reported = now
-        yield item
+    with bar(total, label) as drawn:
+        for done, item in enumerate(items, start=1):
+            now = time.monotonic()
+            drawn.update()
+            if done == 1:  # the first item pays for loading models
+                began = reported = now
+            elif now - reported >= EVERY_SECONDS:
+                _check.get()()
+                if drawn.disable:
+                    left = tqdm.format_interval((now - began) / (done - 1) * (total - done))
+                    log.info("%s: %d of %d, about %s left", label, done, total, left)
+                reported = now
+            yield item

@@ -36,6 +36,10 @@ class Tracking(Section):
     text_detector: str = "google/owlvit-base-patch32"
     looks: PositiveInt = 5
 
+    @property
+    def models(self) -> list[str]:
+        return [self.model, self.detector, self.text_detector]
+
 
 class Hole(Section):
     kind: Literal["union", "paper"] = "union"
@@ -214,6 +218,10 @@ class Judges(Section):
     )
     amt: str | None = "https://huggingface.co/lalala125/AMT/resolve/main/amt-s.pth"
 
+    @property
+    def models(self) -> list[str]:
+        return [name for name in self.model_dump().values() if name and not name.startswith("https://")]
+
 
 class Cluster(Section):
     """How the work is spread. None of it changes what is learnt, so it may change when a run resumes."""
@@ -298,6 +306,9 @@ class Recipe(Section):
 
     def model_of(self, stage: Stage) -> Model:
         return self.keyframe if stage == "keyframe" else self.video
+
+    def bases(self, stages: Iterable[Stage]) -> list[Base]:
+        return [base for stage in stages if (base := self.model_of(stage).base)]
 
 
 def differences(ours: Any, theirs: Any, prefix: str = "") -> list[str]:

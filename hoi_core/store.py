@@ -58,10 +58,14 @@ def read_file(path: UPath, what: str) -> bytes:
     return content
 
 
+def nearest_existing(path: UPath) -> UPath:
+    return next(each for each in (path, *path.parents) if each.exists())
+
+
 def require_folder(folder: UPath) -> UPath:
     """`folder`, if it could be written to. Nothing is created."""
     if isinstance(folder, Path):
-        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        existing = nearest_existing(folder)
         if not existing.is_dir() or not os.access(str(existing), os.W_OK):
             raise InputError(f"cannot write to {folder}: {existing} is not a writable folder")
     return folder

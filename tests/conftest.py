@@ -57,6 +57,27 @@ def bundle(tmp_path_factory):
 
 
 @pytest.fixture
+def bucket(clips, monkeypatch):
+    """On an S3 server of its own, with the clips in it."""
+    from moto.server import ThreadedMotoServer
+
+    from hoi_core.store import locate
+    from nodes import free_port
+
+    server = ThreadedMotoServer("127.0.0.1", port := free_port(), verbose=False)
+    settings = {"ENDPOINT_URL": f"http://127.0.0.1:{port}", "ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test"}
+    for name, value in settings.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    server.start()
+    bucket = locate(f"s3://team-{port}")
+    bucket.fs.mkdir(bucket.path)
+    bucket.fs.put(f"{clips.parent}/", (bucket / "clips").path, recursive=True)
+    yield bucket
+    server.stop()
+    bucket.fs.clear_instance_cache()
+
+
+@pytest.fixture
 def page():
     """A Chromium tab. A script's error fails the test."""
     from playwright.sync_api import sync_playwright

@@ -62,12 +62,12 @@ class Nodes:
         command = [Path(sys.executable).with_name("ray"), "start", "--block", "--head", f"--port={self.port}"]
         settings = ["--num-cpus=1", "--include-dashboard=false", f"--temp-dir={self.scratch}"]
         ports = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
-        return self._start([*command, *settings, *ports, "--object-store-memory=100000000", *options], environment)
+        return self.start([*command, *settings, *ports, "--object-store-memory=100000000", *options], environment)
 
-    def start_worker(self):
-        return self._start([sys.executable, "-c", WORKER_NODE, f"127.0.0.1:{self.port}"], {})
+    def start_worker(self, **environment):
+        return self.start([sys.executable, "-c", WORKER_NODE, f"127.0.0.1:{self.port}"], environment)
 
-    def _start(self, command, environment):
+    def start(self, command, environment):
         log = Path(self.scratch, f"node-{len(self.started)}.log")
         with log.open("w") as output:
             environment = self.environment | {"PYTHONUNBUFFERED": "1", "RAY_ADDRESS": ""} | environment

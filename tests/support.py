@@ -1,7 +1,9 @@
 """Recipes, datasets and commands for the tests."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 
@@ -13,9 +15,14 @@ from hoi_core.preparation.items import Item, rejoined
 from hoi_core.preparation.selection import select
 from hoi_core.preparation.stage import Workspace
 from hoi_core.preparation.track import Follow
-from hoi_core.recipe import STAGES, build_recipe, read_recipe
+from hoi_core.recipe import STAGES
 from hoi_core.training.dataset import Dataset, encoding_of
-from hoi_jobs.naming import BUILT_IN
+from hoi_jobs import api
+from hoi_jobs.api.arguments import validated
+from hoi_jobs.naming import open_recipe
+from hoi_jobs.parser import build_parser
+
+ROOT = Path(__file__).parents[1]
 
 
 def for_both(*settings):
@@ -37,7 +44,7 @@ QUICK = [
 
 
 def recipe_of(name="small", *overrides):
-    return build_recipe(read_recipe(name, BUILT_IN), overrides)
+    return open_recipe(name, overrides)
 
 
 def on_tiny_hub(name, hub):
@@ -66,6 +73,10 @@ def prepare_here(source, recipe, root):
     return Dataset.commit(root, select(run_stages(list_videos(source), workspace), workspace))
 
 
+def example(page, language):
+    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)[1]
+
+
 def command_line(*arguments):
     return [sys.executable, "-m", "hoi_jobs", *map(str, arguments)]
 
@@ -74,6 +85,14 @@ def hoi(*arguments, status=0, **process):
     finished = subprocess.run(command_line(*arguments), capture_output=True, text=True, timeout=1500, **process)
     assert finished.returncode == status, finished.stderr
     return finished
+
+
+def recipe_in(words):
+    """Of a `hoi` command line, once the real parser and the job's own checks of its arguments have taken it."""
+    given = vars(build_parser().parse_args(words))
+    given.pop("json", None)
+    arguments = validated(getattr(api, given.pop("command")), given)
+    return open_recipe(arguments.get("recipe", "wan14b"), arguments.get("overrides", ()))
 
 
 def box_mask(box, shape):

@@ -5,7 +5,6 @@ from functools import partial
 
 import pytest
 import s3fs
-from moto.server import ThreadedMotoServer
 
 import support
 from hoi_core.errors import InputError
@@ -15,27 +14,10 @@ from hoi_core.media.sources import list_videos
 from hoi_core.media.video import Video
 from hoi_core.preparation.ledger import Ledger
 from hoi_core.preparation.stage import Workspace
-from hoi_core.store import locate
 from hoi_core.studio.products import make_product
 from hoi_core.training.dataset import Dataset, encoding_of
-from nodes import free_port
 from shop import write_photo
 from support import QUICK, as_flags, recipe_of, run_stages
-
-
-@pytest.fixture
-def bucket(clips, monkeypatch):
-    server = ThreadedMotoServer("127.0.0.1", port := free_port(), verbose=False)
-    settings = {"ENDPOINT_URL": f"http://127.0.0.1:{port}", "ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test"}
-    for name, value in settings.items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    server.start()
-    bucket = locate(f"s3://team-{port}")
-    bucket.fs.mkdir(bucket.path)
-    bucket.fs.put(f"{clips.parent}/", (bucket / "clips").path, recursive=True)
-    yield bucket
-    server.stop()
-    bucket.fs.clear_instance_cache()
 
 
 def test_a_bucket_is_listed_prepared_and_read_and_its_changes_are_seen(bucket):

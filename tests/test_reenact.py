@@ -89,7 +89,7 @@ def replaced(old, new):
         ([*BOXED, "--box", "10,10,70,40"], "box 10,10,70,40 reaches outside the 64x48 frame"),
         ([*BOXED, "--box", "-5,10,30,40"], "box -5,10,30,40 reaches outside the 64x48 frame"),
         ([*BOXED, "--box", "30,10,20,40"], "box 30,10,20,40 is empty"),
-        ([*BOXED, "--box", "1,2,3"], "not 4 numbers"),
+        ([*BOXED, "--box", "1,2,3"], "--box: needs 4 numbers"),
         ([*BOXED, "--point", "64,3"], "point 64,3 is outside"),
         ([*BOXED, "--point", "3,3", "--at", "9"], "time 9 s is outside"),
         ([*GOOD, "--text", "cup"], "not allowed with argument --mask"),

@@ -9,7 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from hoi_core.errors import InputError
-from hoi_core.media.tables import VideoRow, read_video_table
+from hoi_core.media.sources import list_videos
+from hoi_core.media.tables import VideoRow
 
 CELLS = {"id": "00123", "video": "clips/é 1.mp4", "box": [1, 2, 30, 40], "at": 1.5}
 
@@ -29,21 +30,21 @@ def expected(folder):
 )
 def test_csv_as_spreadsheets_save_it(folder, text):
     (folder / "clips.CSV").write_bytes(text.encode())
-    assert read_video_table(folder / "clips.CSV") == expected(folder)
+    assert list_videos(folder / "clips.CSV") == expected(folder)
 
 
 @pytest.mark.parametrize(("name", "encoding"), [("a.csv", "cp1252"), ("a.csv", "utf-16"), ("a.txt", "utf-16")])
 def test_excels_encodings(folder, name, encoding):
     (folder / name).write_bytes("id\tvideo\ttext\r\nvídeo\ta.mp4\tGröße à 5 €\r\n".encode(encoding))
-    assert [(row.id, row.text) for row in read_video_table(folder / name)] == [("vídeo", "Größe à 5 €")]
+    assert [(row.id, row.text) for row in list_videos(folder / name)] == [("vídeo", "Größe à 5 €")]
 
 
 def test_other_columns_are_kept_as_text_under_their_names(folder):
     (folder / "a.csv").write_text("id,video,Text,SKU Code,extra,Note,Note,\na,a.mp4,red mug,007,1.50,,late,\n")
-    [row] = read_video_table(folder / "a.csv")
+    [row] = list_videos(folder / "a.csv")
     assert (row.text, row.extra) == ("red mug", {"SKU Code": "007", "extra": "1.50", "Note": "", "Note (2)": "late"})
     (folder / "a.jsonl").write_text('\ufeff{"id": 7.0, "video": "a.mp4", "Tags": ["é", 2], "n": 3, "no": null}')
-    [row] = read_video_table(folder / "a.jsonl")
+    [row] = list_videos(folder / "a.jsonl")
     assert (row.id, row.extra) == ("7", {"Tags": '["é", 2]', "n": "3", "no": ""})
 
 
@@ -61,7 +62,7 @@ def test_other_columns_are_kept_as_text_under_their_names(folder):
 )
 def test_times(folder, cell, seconds):
     (folder / "a.tsv").write_text(f"id\tvideo\tat\tstart\na\ta.mp4\t{cell}\t{cell}\n")
-    [row] = read_video_table(folder / "a.tsv")
+    [row] = list_videos(folder / "a.tsv")
     assert row.at == row.start == seconds
 
 
@@ -95,7 +96,7 @@ def workbook(path, column, value, number_format=None):
     ],
 )
 def test_xlsx_cells(folder, column, value, number_format, read):
-    [row] = read_video_table(workbook(folder / "a.XLSX", column, value, number_format))
+    [row] = list_videos(workbook(folder / "a.XLSX", column, value, number_format))
     assert (row.extra | row.model_dump())[column] == read
 
 
@@ -105,7 +106,7 @@ def test_a_formula_gives_its_saved_result(folder, saved, group):
     with zipfile.ZipFile(path) as new, zipfile.ZipFile(folder / "a.xlsx", "w") as calculated:
         for name in new.namelist():
             calculated.writestr(name, re.sub(rb"><f>A1</f><v ?(/>|></v>)", saved, new.read(name)))
-    assert read_video_table(folder / "a.xlsx")[0].group == group
+    assert list_videos(folder / "a.xlsx")[0].group == group
 
 
 def test_a_merged_cell_holds_for_all_its_rows(folder):
@@ -113,7 +114,7 @@ def test_a_merged_cell_holds_for_all_its_rows(folder):
     book.worksheets[1].append(["b", "b.mp4"])
     book.worksheets[1].merge_cells("C4:C5")
     book.save(folder / "a.xlsx")
-    assert [row.group for row in read_video_table(folder / "a.xlsx")] == ["kitchen", "kitchen"]
+    assert [row.group for row in list_videos(folder / "a.xlsx")] == ["kitchen", "kitchen"]
 
 
 @pytest.mark.parametrize(
@@ -126,7 +127,7 @@ def test_a_merged_cell_holds_for_all_its_rows(folder):
 )
 def test_a_doubtful_xlsx_cell_is_refused(folder, value, number_format, cause):
     with pytest.raises(InputError, match=f"row 4: start: {cause}"):
-        read_video_table(workbook(folder / "a.xlsx", "start", value, number_format))
+        list_videos(workbook(folder / "a.xlsx", "start", value, number_format))
 
 
 @pytest.mark.parametrize(
@@ -141,13 +142,13 @@ def test_a_doubtful_xlsx_cell_is_refused(folder, value, number_format, cause):
 def test_a_file_of_another_kind_is_refused(folder, name, cause):
     (folder / name).write_text("id,video\na,a.mp4\n")
     with pytest.raises(InputError, match=cause):
-        read_video_table(folder / name)
+        list_videos(folder / name)
 
 
 def test_json_lines_and_parquet(folder):
     (folder / "clips.jsonl").write_text(json.dumps(CELLS | {"box": ["1", 2, 30, 40]}) + "\n\n")
     pq.write_table(pa.Table.from_pylist([CELLS | {"end": float("nan")}]), str(folder / "clips.parquet"))
-    assert read_video_table(folder / "clips.jsonl") == read_video_table(folder / "clips.parquet") == expected(folder)
+    assert list_videos(folder / "clips.jsonl") == list_videos(folder / "clips.parquet") == expected(folder)
 
 
 @pytest.mark.parametrize(
@@ -171,10 +172,10 @@ def test_json_lines_and_parquet(folder):
 def test_a_bad_table_is_refused_with_its_cause(folder, content, cause):
     (folder / "clips.csv").write_bytes(content)
     with pytest.raises(InputError, match=cause):
-        read_video_table(folder / "clips.csv")
+        list_videos(folder / "clips.csv")
 
 
 def test_a_column_may_be_spelt_in_words(folder):
     (folder / "clips.csv").write_text("Id,Video,Keep Mask,Shop Name\na,a.mp4,keep.mp4,Ann's")
-    (row,) = read_video_table(folder / "clips.csv")
+    (row,) = list_videos(folder / "clips.csv")
     assert (row.keep_mask, row.extra) == (str(folder / "keep.mp4"), {"Shop Name": "Ann's"})

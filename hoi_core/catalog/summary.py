@@ -1,21 +1,34 @@
-"""A plan in words: all of a dry run, and the lines that a real one shares with it."""
+"""A plan in figures and words: all of a dry run, and the lines that a real one shares with it."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from hoi_core.catalog.estimate import Estimate
 from hoi_core.catalog.pairs import Pair
 from hoi_core.catalog.plan import Entry, Plan, Request
+from hoi_core.errors import MOST_REASONS_PRINTED
 
-MOST_REASONS_PRINTED = 20
+STATES = ("new", "changed", "stale", "current", "removed", "unusable")
 
 
-def dry_run(request: Request) -> Iterator[str]:
-    model, plan = request.model, Plan(request)
+class Tally(NamedTuple):
+    counts: dict[str, int]  # of all pairs
+    pairs: int  # that one run renders
+    gpu_hours: float
+
+
+def dry_run(request: Request) -> tuple[Tally, list[str]]:
+    plan = Plan(request)
     estimate = Estimate(plan)
     chosen = estimate.within(plan.due()[: request.limit], request.max_gpu_hours)
+    tally = Tally({state: plan.counts()[state] for state in STATES}, len(chosen), estimate.hours(chosen))
+    return tally, list(_described(request, plan, estimate, chosen))
+
+
+def _described(request: Request, plan: Plan, estimate: Estimate, chosen: list[Entry]) -> Iterator[str]:
     yield counted(plan)
     yield from reasons([entry for entry in plan.entries.values() if entry.state == "unusable"])
-    if not model.denoises:
+    if not request.model.denoises:
         yield f"this run would draft {len(chosen):,} pairs, which takes 0 GPU hours besides tracking"
     else:
         hours = in_words(estimate.hours(chosen))
@@ -34,7 +47,7 @@ def dry_run(request: Request) -> Iterator[str]:
 
 def counted(plan: Plan) -> str:
     counts = plan.counts()
-    states = ("new", "changed", "stale", "current", "removed", *["unusable"] * bool(counts["unusable"]))
+    states = STATES if counts["unusable"] else STATES[:-1]
     return f"{len(plan.entries):,} pairs: " + ", ".join(f"{counts[state]:,} {state}" for state in states)
 
 

@@ -58,7 +58,7 @@ class Findings:
 
     def write(self, out: UPath) -> None:
         _write_table(out / SCORES, SCORE_COLUMNS, list(self._scores()))
-        _write_table(out / SUMMARY, SUMMARY_COLUMNS, list(self._summary()))
+        _write_table(out / SUMMARY, SUMMARY_COLUMNS, list(self.summary()))
         shown = sorted((one for one in self.judged if one.comparison), key=_product_score)[:MOST_SHOWN]
         write_html(out / PAGE, "evaluation_page.html", findings=self, shown=shown, metrics=METRICS)
 
@@ -74,7 +74,7 @@ class Findings:
                 }
                 yield ids | about | (one.cards[role].scores if role in one.cards else {})
 
-    def _summary(self) -> Iterator[dict[str, Any]]:
+    def summary(self) -> Iterator[dict[str, Any]]:
         for line in self.lines:
             for role in self.columns:
                 figure = asdict(line.figures[role]) if role in line.figures else {}

@@ -54,6 +54,7 @@ def _decimal(cell: Any) -> Any:
 
 
 BoxCell = Annotated[tuple[float, float, float, float] | None, BeforeValidator(partial(_numbers, 4))]
+PointCell = Annotated[tuple[float, float] | None, BeforeValidator(partial(_numbers, 2))]
 Scale = Annotated[float, Field(ge=0.05, le=20), BeforeValidator(_decimal)]
 Degrees = Annotated[float, BeforeValidator(_decimal)]
 Seed = Annotated[int, Field(ge=0, lt=2**53)]  # JSON and spreadsheets round larger ones
@@ -79,7 +80,7 @@ class VideoRow(Row):
     id: str
     video: str
     box: BoxCell = None
-    point: Annotated[tuple[float, float] | None, BeforeValidator(partial(_numbers, 2))] = None
+    point: PointCell = None
     mask: str | None = None
     text: str | None = None  # words that name the held object
     at: Annotated[float | None, BeforeValidator(_seconds)] = None
@@ -123,10 +124,6 @@ class PairRow(Row):
 
 
 AnyRow = TypeVar("AnyRow", bound=Row)
-
-
-def read_video_table(path: UPath) -> list[VideoRow]:
-    return read_table(path, VideoRow)
 
 
 def read_table(path: UPath, kind: type[AnyRow]) -> list[AnyRow]:

@@ -23,6 +23,7 @@ from torch.nn.functional import interpolate, pad
 
 from hoi_core.arrays import Array, Frame
 from hoi_core.errors import InputError, ModelError
+from hoi_core.models.pretrained import quiet
 from hoi_core.recipe import Judges
 from hoi_core.store import locate, read_file
 
@@ -40,8 +41,7 @@ class Dino:
     def __init__(self, name: str, device: str) -> None:
         import transformers
 
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
+        quiet(transformers)
         model, report = transformers.AutoModel.from_pretrained(name, use_safetensors=True, output_loading_info=True)
         if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
             raise ModelError(f"it lacks {len(missing)} weights, such as {min(missing)}")

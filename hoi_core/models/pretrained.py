@@ -34,14 +34,19 @@ def fetch(base: Base, *parts: str, files: tuple[str, ...] = SAFE_FILES) -> Path:
     return folder
 
 
+def quiet(library: Any) -> None:
+    """diffusers and transformers report every load at length. We check what matters ourselves."""
+    library.utils.logging.set_verbosity_error()
+    library.utils.logging.disable_progress_bar()
+
+
 def load_strictly(model_class: Any, folder: Path, dtype: torch.dtype = torch.float32) -> Any:
     """A frozen diffusers or transformers model. Both libraries would fill missing weights at random and go on."""
     import diffusers
     import transformers
 
-    for library in (diffusers.utils.logging, transformers.logging):
-        library.set_verbosity_error()
-        library.disable_progress_bar()
+    quiet(diffusers)
+    quiet(transformers)
     dtype_argument = "torch_dtype" if issubclass(model_class, diffusers.ModelMixin) else "dtype"
     try:
         model, report = model_class.from_pretrained(

@@ -13,13 +13,13 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NoReturn
 
-import psutil
 import torch
 import torch.distributed as dist
 from safetensors.torch import load, save
 
 from hoi_core.bundle import load_denoiser
 from hoi_core.errors import ModelError
+from hoi_core.machine import ON_LOOPBACK
 from hoi_core.models.codecs import stride_of
 from hoi_core.models.conditioning import Tensors
 from hoi_core.models.denoisers import Denoiser
@@ -35,8 +35,7 @@ class Crew:
         """`folder` is the bundle's, and `denoiser` its video DiT."""
         self._denoiser, size = denoiser, recipe.rendering.ulysses
         _check_divides(denoiser, recipe, device)
-        loopback = next(name for name in psutil.net_if_addrs() if name.startswith("lo"))
-        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        os.environ.update(ON_LOOPBACK)
         self._scratch, self._is_over = tempfile.TemporaryDirectory(), threading.Event()
         store, spawn = Path(self._scratch.name, "store").as_uri(), multiprocessing.get_context("spawn")
         self._lines, followers = [], []

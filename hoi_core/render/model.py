@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from hoi_core.bundle import Bundle
+from hoi_core.bundle import MARKER, Bundle
 from hoi_core.errors import InputError
 from hoi_core.listing import sampled_digest
 from hoi_core.recipe import STAGES, Recipe
@@ -45,6 +45,18 @@ class Model:
         if recipe.rendering.ulysses > 1 and renderer == "vace":
             raise InputError("rendering.ulysses is not for vace, which diffusers cannot split")
         return cls(name, recipe, renderer, bundle, fingerprint(bundle.weights_digest if bundle else renderer, settings))
+
+    @property
+    def files(self) -> list[str]:
+        """What a worker loads for it: paths, URLs and hub ids."""
+        recipe, bundle = self.recipe, self.bundle
+        names = [*recipe.tracking.models, recipe.judges.dinov2]
+        if self.renderer == "vace":
+            names.append(recipe.vace.base.model)
+        if bundle:
+            names += [recipe.model_of(stage).sampling.lora for stage in STAGES]
+            names += [] if bundle.fetch else [str(bundle.folder / MARKER)]
+        return list(filter(None, names))
 
     @property
     def denoises(self) -> bool:

@@ -6,11 +6,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
 from upath import UPath
 
 from hoi_core.errors import InputError
 from hoi_core.listing import remove_folder
+from hoi_core.machine import best_device
 from hoi_core.media.mp4 import Sound
 from hoi_core.media.tables import ProductRow, VideoRow
 from hoi_core.media.video import Video
@@ -36,7 +36,7 @@ class Swap:
 def reenact(swap: Swap, model: Model, cache: UPath, out: UPath) -> None:
     """Whatever can be checked quickly is checked first, since tracking takes minutes on a CPU."""
     _check_output(out, swap)
-    device, renderer = "cuda" if torch.cuda.is_available() else "cpu", model.renderer
+    device, renderer = best_device(), model.renderer
     inputs = Inputs(model.recipe.tracking, cache, device)
     video_keys, product_keys = inputs.name_video(swap.video, renderer == "draft"), inputs.name_product(swap.product)
     sound = _sound(swap, inputs.open_video(swap.video, video_keys))

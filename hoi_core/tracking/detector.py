@@ -10,6 +10,7 @@ from PIL import Image
 
 from hoi_core.arrays import Frame
 from hoi_core.errors import ModelError
+from hoi_core.models.pretrained import quiet
 from hoi_core.tracking.sam import LOADING
 from hoi_core.tracking.target import Box
 
@@ -69,8 +70,7 @@ class Detector:
     def _load(self) -> Any:
         import transformers
 
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
+        quiet(transformers)
         try:
             config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
             is_open = type(config) in transformers.MODEL_FOR_ZERO_SHOT_OBJECT_DETECTION_MAPPING

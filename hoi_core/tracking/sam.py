@@ -13,6 +13,7 @@ import torch
 
 from hoi_core.arrays import Array, Frame, Mask
 from hoi_core.errors import ModelError
+from hoi_core.models.pretrained import quiet
 from hoi_core.recipe import Tracking
 from hoi_core.tracking.target import Box
 
@@ -184,8 +185,7 @@ class Sam:
         import transformers
 
         model_class = getattr(transformers, class_name)
-        transformers.logging.set_verbosity_error()  # the image model leaves the memory weights unused, at length
-        transformers.logging.disable_progress_bar()
+        quiet(transformers)
         log.debug("loading %s at %d px", self.name, size)
         try:
             config = model_class.config_class.from_pretrained(self.name)

@@ -10,7 +10,9 @@ from upath import UPath
 
 from hoi_core.arrays import Frame
 from hoi_core.bundle import Bundle, export_bundle
-from hoi_core.media.tables import ProductRow, VideoRow, read_video_table
+from hoi_core.machine import best_device
+from hoi_core.media.sources import list_videos
+from hoi_core.media.tables import ProductRow, VideoRow
 from hoi_core.media.video import Video
 from hoi_core.recipe import STAGES, Recipe
 from hoi_core.render.dit import DitRenderer
@@ -54,7 +56,7 @@ def demo(out: UPath, recipe: Recipe, clips: int, cache: UPath) -> UPath:
         announce(f"rendering {clips} studio clips")
         table = render_training_set(out / "clips", clips)
         announce("preparing them")
-        prepare(read_video_table(table), recipe, out / "dataset", cache)
+        prepare(list_videos(table), recipe, out / "dataset", cache)
         announce("training both DiTs")
         train(out / "dataset", out / "run", recipe, STAGES)
     bundle = export_bundle({stage: Checkpoint.find(out / "run", stage) for stage in STAGES}, out / "run" / "bundle")
@@ -62,7 +64,7 @@ def demo(out: UPath, recipe: Recipe, clips: int, cache: UPath) -> UPath:
     announce(f"swapping in products that they never saw, with {bundle.folder}")
     for name, swap in swaps.items():
         _show(swap, bundle, recipe, cache, out / name)
-    renderer = DitRenderer(*bundle.load(recipe, torch.device("cuda" if torch.cuda.is_available() else "cpu")), seed=0)
+    renderer = DitRenderer(*bundle.load(recipe, torch.device(best_device())), seed=0)
     scores = score(renderer)
     write_json(out / "scores.json", asdict(scores))
     parameters = {str(stage): denoiser.transformer.num_parameters() for stage, denoiser in renderer.denoisers.items()}

@@ -6,18 +6,19 @@ from typing import Any
 
 from hoi_core.catalog.pairs import REVIEW
 from hoi_core.catalog.plan import Plan, Request
-from hoi_core.catalog.results import write_results
-from hoi_core.catalog.summary import counted, reasons
+from hoi_core.catalog.results import STATUSES, write_results
+from hoi_core.catalog.summary import Tally, counted, reasons
 from hoi_core.lease import lease
 from hoi_pipelines.batch_runs import CatalogRun
 from hoi_pipelines.catalog_rounds import Rounds
 from hoi_pipelines.runtime import ray_session
+from hoi_pipelines.shared_paths import require_shared
 
 log = logging.getLogger(__name__)
 
 
-def catalog(request: Request) -> list[dict[str, Any]]:
-    """Returns the rows of `results.parquet`."""
+def catalog(request: Request) -> tuple[Tally, list[dict[str, Any]]]:
+    """Also returns the rows of `results.parquet`."""
     folder = request.folder
     with lease(folder.state / "lease", f"another catalog job is writing to {folder.root}"):
         plan = Plan(request)
@@ -32,6 +33,8 @@ def catalog(request: Request) -> list[dict[str, Any]]:
         try:
             if due := plan.due()[: request.limit]:
                 with ray_session():
+                    files = [url for entry in due for url in (*entry.pair.video.files, *entry.pair.product.files)]
+                    require_shared([folder.root, request.cache], files, request.model.files)
                     rounds.work_through(due, request.max_gpu_hours)
             status = "FINISHED"
         finally:
@@ -40,8 +43,7 @@ def catalog(request: Request) -> list[dict[str, Any]]:
 
     for line in reasons([entry for entry in plan.entries.values() if entry.reason]):
         log.warning("%s", line)
-    counts = ", ".join(f"{count:,} {status}" for status, count in Counter(row["status"] for row in rows).most_common())
-    log.info(
-        "this run rendered %d pairs; now %s. Review them at %s", len(rounds.finished), counts, folder.root / REVIEW
-    )
-    return rows
+    counts = Counter(row["status"] for row in rows)
+    now = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
+    log.info("this run rendered %d pairs; now %s. Review them at %s", len(rounds.finished), now, folder.root / REVIEW)
+    return Tally({name: counts[name] for name in STATUSES}, len(rounds.finished), rounds.gpu_seconds / 3600), rows

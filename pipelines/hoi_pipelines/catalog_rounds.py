@@ -18,6 +18,7 @@ from hoi_core.catalog.stages import Encode, Prepare, Preparing, Render, Renderin
 from hoi_core.catalog.summary import in_words
 from hoi_core.errors import RunFailed
 from hoi_core.listing import files_under
+from hoi_core.progress import progress
 from hoi_core.render.order import chunks_of, pieces_of
 from hoi_pipelines.messages import Kind, RayCommons, exchange
 from hoi_pipelines.pools import Pool, rendering_pools
@@ -25,7 +26,7 @@ from hoi_pipelines.resources import can_grow, live_nodes
 from hoi_pipelines.streaming import TRIES
 
 log = logging.getLogger(__name__)
-RESULTS_SECONDS, PROGRESS_SECONDS = 300, 30
+RESULTS_SECONDS = 300
 MESSAGES_A_WAVE = 20_000  # each is a block that the driver holds
 TROUBLES_A_WORKER = 6  # in a row, with nothing finished in between
 
@@ -37,7 +38,7 @@ class Rounds:
         self.gpu_seconds = 0.0
         self._open: dict[str, Entry] = {}
         self._troubles: Counter[str] = Counter()
-        self._saved = self._reported = time.monotonic()
+        self._saved = time.monotonic()
 
     def work_through(self, due: list[Entry], gpu_hours: float | None) -> None:
         self._open = {entry.pair.name: entry for entry in due}
@@ -47,7 +48,7 @@ class Rounds:
 
         estimate, ready = Estimate(self.plan), list(self._open.values())
         chosen = estimate.within(ready, gpu_hours)
-        self._open, is_capped = {entry.pair.name: entry for entry in chosen}, len(chosen) < len(ready)
+        self._open = {entry.pair.name: entry for entry in chosen}
         for entry in chosen:
             assert entry.origin
             entry.origin.flops, entry.reason = estimate.flops(entry.pair), None
@@ -55,13 +56,17 @@ class Rounds:
             hours = in_words(estimate.hours(chosen))
             log.info("rendering %d pairs: about %s, %s", len(chosen), hours, estimate.assumption)
         write_results(self.plan)
+        endings = set(progress(self._render_all(gpu_hours), len(chosen), "rendering pairs"))
+        if "capped" in endings or len(chosen) < len(ready):
+            log.info("--max-gpu-hours %g is reached; run the command again to go on", gpu_hours)
+
+    def _render_all(self, gpu_hours: float | None) -> Iterator[str | None]:
+        """How each pair ended."""
         for round_ in self._rounds():
             commons = RayCommons(self._name, round_, gpu_hours)
             for wave in self._waves():
-                is_capped |= self._render(wave, commons)
+                yield from self._render(wave, commons)
             self._look_again()
-        if is_capped:
-            log.info("--max-gpu-hours %g is reached; run the command again to go on", gpu_hours)
 
     def _rounds(self) -> Iterator[int]:
         def standing() -> tuple[int, int]:
@@ -96,12 +101,11 @@ class Rounds:
         log.info("tracking %d videos and cutting out %d products", to_track, len(messages) - to_track)
         pool = self._pools()["inputs"].at_most(len(messages))
         stage = partial(Prepare, self.model, plan.folder, plan.inputs.cache, pool.share.device)
-        for message in self._exchange(messages, [(stage, pool)]):
+        for message in progress(self._exchange(messages, [(stage, pool)]), len(messages), "tracking and cutting out"):
             waiting.pop(message.name, None)
             for entry in needing[message.name] if message.ending == "failed" else ():
                 if self._open.pop(entry.pair.name, None):
                     entry.reason = message.reason
-            self._report(f"{len(waiting)} videos and products to go")
         return not waiting
 
     def _waves(self) -> Iterator[list[Rendering]]:
@@ -118,9 +122,8 @@ class Rounds:
                 wave += [message] if self.model.denoises else message.in_parts(chunks_of(piece, self.model.recipe))
         yield wave
 
-    def _render(self, wave: list[Rendering], commons: RayCommons) -> bool:
-        """Whether the cap stopped any."""
-        model, folder, pools, is_capped = self.model, self.plan.folder, self._pools(), False
+    def _render(self, wave: list[Rendering], commons: RayCommons) -> Iterator[str | None]:
+        model, folder, pools = self.model, self.plan.folder, self._pools()
         encoders = pools["encode"] if model.denoises else pools["encode"].at_most(len(wave))
         stages: list[tuple[Any, Pool]] = [(partial(Encode, model, folder, commons), encoders)]
         if model.denoises:
@@ -129,21 +132,22 @@ class Rounds:
         try:
             for message in self._exchange(wave, stages):
                 if entry := self._open.pop(message.name, None):
-                    is_capped |= message.ending == "capped"
                     if message.ending == "failed":
                         entry.reason = message.reason
                     elif message.record:
                         entry.state, entry.record = "current", message.record
                         self.finished.append(message.name)
-                self._report(f"{len(self.finished)} pairs done, {len(self._open)} to go")
+                    yield message.ending
         finally:
             self.gpu_seconds = commons.spent()
-        return is_capped
 
     def _exchange(self, messages: list[Kind], stages: list[tuple[Any, Pool]]) -> Iterator[Kind]:
         """What met a failing machine or store is held back for the next round, and fails in its third."""
         in_a_row, troubled = 0, set()
         for message in exchange(messages, stages, self._name):
+            if time.monotonic() - self._saved > RESULTS_SECONDS:
+                write_results(self.plan)
+                self._saved = time.monotonic()
             if message.ending != "again":
                 in_a_row = 0
                 yield message
@@ -167,11 +171,3 @@ class Rounds:
 
     def _pools(self) -> dict[str, Pool]:
         return rendering_pools(self.model.recipe, self.model.denoises, live_nodes(), can_grow)
-
-    def _report(self, progress: str) -> None:
-        if (now := time.monotonic()) - self._reported > PROGRESS_SECONDS:
-            log.info("%s", progress)
-            self._reported = now
-        if now - self._saved > RESULTS_SECONDS:
-            write_results(self.plan)
-            self._saved = now

@@ -12,13 +12,14 @@ from upath import UPath
 
 from hoi_core.catalog.folder import Folder
 from hoi_core.catalog.plan import Request
-from hoi_core.errors import RunFailed
+from hoi_core.errors import MOST_REASONS_PRINTED, RunFailed
 from hoi_core.evaluation.card import Card
 from hoi_core.evaluation.cases import Case, find_results
 from hoi_core.evaluation.report import Findings
 from hoi_core.evaluation.stages import STATE, Gather, Gathering, Score, Scoring
 from hoi_core.evaluation.summary import Judged, rank_products, summarise
 from hoi_core.lease import lease
+from hoi_core.progress import progress
 from hoi_core.recipe import Recipe
 from hoi_core.render.model import Model
 from hoi_core.store import locate
@@ -28,10 +29,10 @@ from hoi_pipelines.messages import Kind, exchange
 from hoi_pipelines.pools import rendering_pools
 from hoi_pipelines.resources import can_grow, live_nodes
 from hoi_pipelines.runtime import ray_session
+from hoi_pipelines.shared_paths import require_shared
 from hoi_pipelines.streaming import TRIES
 
 log = logging.getLogger(__name__)
-MOST_REASONS_PRINTED = 20
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ def evaluate(job: Evaluation) -> Findings:
         tracked, findings = EvaluationRun(job.methods, job.recipe, job.out, job.frames), None
         try:
             with ray_session():
+                _check_paths(job)
                 judged = {case.name: Judged(case) for case in job.cases}
                 ready = _gather(job, list(judged.values()))
                 for role, method in job.methods.items() if ready else ():
@@ -68,6 +70,17 @@ def evaluate(job: Evaluation) -> Findings:
     return findings
 
 
+def _check_paths(job: Evaluation) -> None:
+    rows = [row for case in job.cases for row in (case.pair.video, case.pair.product, case.truth) if row]
+    files, models = [url for row in rows for url in row.files], [*job.recipe.tracking.models, *job.recipe.judges.models]
+    for method in job.methods.values():
+        if isinstance(method, Model):
+            models += method.files
+        else:
+            files += find_results(method, job.cases).values()
+    require_shared([job.out, job.cache], files, models)
+
+
 def _gather(job: Evaluation, judged: list[Judged]) -> list[Judged]:
     """Returns the cases whose inputs are in the cache now."""
     messages = {}
@@ -78,7 +91,8 @@ def _gather(job: Evaluation, judged: list[Judged]) -> list[Judged]:
         if not own:
             messages[f"product {product.id}"] = Gathering(name=f"product {product.id}", product=product)
     log.info("tracking and cutting out %d inputs, unless the cache has them", len(messages))
-    ended = _through(list(messages.values()), partial(Gather, job.recipe, job.cache, job.out), job.recipe)
+    stage = partial(Gather, job.recipe, job.cache, job.out)
+    ended = _through(list(messages.values()), stage, job.recipe, "tracking and cutting out")
     for one in judged:
         needed = (ended.get(f"video {one.case.pair.video.id}"), ended.get(f"product {one.case.pair.product.id}"))
         if reason := next((message.reason for message in needed if message and message.ending == "failed"), None):
@@ -89,7 +103,7 @@ def _gather(job: Evaluation, judged: list[Judged]) -> list[Judged]:
 def _collect_videos(job: Evaluation, role: str, method: Model | UPath, judged: list[Judged]) -> None:
     if isinstance(method, Model):
         pairs, folder = [one.case.pair for one in judged], Folder(job.out / role)
-        rows = catalog(Request(pairs, method, folder, job.cache, refresh=True, frames=job.frames))
+        _, rows = catalog(Request(pairs, method, folder, job.cache, refresh=True, frames=job.frames))
         for one, row in zip(judged, rows, strict=False):  # rows of removed pairs come last
             if row["status"] == "done":
                 one.videos[role] = str(folder.result(one.case.name))
@@ -108,10 +122,8 @@ def _score(job: Evaluation, judged: list[Judged]) -> dict[str, str]:
     """Fills in the cards. Returns why each judge that a worker lacked is missing."""
     log.info("scoring %d videos", sum(len(one.videos) for one in judged))
     messages = [Scoring(name=one.case.name, case=one.case, videos=one.videos) for one in judged]
-    ended, missing = (
-        _through(messages, partial(Score, job.recipe, job.cache, job.out, job.frames), job.recipe),
-        dict[str, str](),
-    )
+    ended = _through(messages, partial(Score, job.recipe, job.cache, job.out, job.frames), job.recipe, "scoring")
+    missing: dict[str, str] = {}
     for one in judged:
         message = ended[one.case.name]
         one.troubles |= dict.fromkeys(one.videos, message.reason) if message.ending == "failed" else message.troubles
@@ -120,14 +132,15 @@ def _score(job: Evaluation, judged: list[Judged]) -> dict[str, str]:
     return missing
 
 
-def _through(messages: list[Kind], stage: Callable[[str], Any], recipe: Recipe) -> dict[str, Kind]:
+def _through(messages: list[Kind], stage: Callable[[str], Any], recipe: Recipe, label: str) -> dict[str, Kind]:
     """Each message, done or failed. What a lost or failing worker held goes into another round."""
     ended: dict[str, Kind] = {}
     run, trouble = uuid.uuid4().hex, "workers keep dying"
     for _ in range(TRIES + 1 + recipe.cluster.restarts):
         if waiting := [message for message in messages if message.name not in ended]:
             pool = rendering_pools(recipe, False, live_nodes(), can_grow)["inputs"].at_most(len(waiting))
-            for message in exchange(waiting, [(partial(stage, pool.share.device), pool)], run):
+            answers = exchange(waiting, [(partial(stage, pool.share.device), pool)], run)
+            for message in progress(answers, len(waiting), label):
                 if message.ending == "again":
                     trouble = message.reason
                 else:

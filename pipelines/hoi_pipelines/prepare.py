@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from upath import UPath
 
-from hoi_core.errors import RunFailed
+from hoi_core.errors import MOST_REASONS_PRINTED, RunFailed
 from hoi_core.media.tables import VideoRow
 from hoi_core.preparation.cut import Cut
 from hoi_core.preparation.encode import Encode
@@ -18,7 +18,7 @@ from hoi_core.preparation.selection import check_splits, select
 from hoi_core.preparation.stage import Workspace
 from hoi_core.preparation.track import Follow
 from hoi_core.progress import progress
-from hoi_core.recipe import Recipe
+from hoi_core.recipe import STAGES, Recipe
 from hoi_core.reports.dataset_page import write_dataset_page
 from hoi_core.training.dataset import Dataset, encoding_of, stored_shards
 from hoi_core.training.manifest import Manifest
@@ -27,7 +27,6 @@ from hoi_pipelines.runtime import ray_session
 
 log = logging.getLogger(__name__)
 LEDGER_SECONDS = 300
-MOST_REASONS_PRINTED = 20
 FEW_FAILURES, FAILED_SHARE = 5, 0.05
 BYTES_A_PART = 5e6  # a low guess, to know how many actors a few long recordings can keep busy
 
@@ -67,10 +66,13 @@ def _work_through(rows: list[VideoRow], workspace: Workspace, ledger: Ledger, fi
     # Ray takes seconds to import, and many reruns need none.
     from hoi_pipelines.parcels import stream
     from hoi_pipelines.resources import can_grow, live_nodes
+    from hoi_pipelines.shared_paths import require_shared
     from hoi_pipelines.streaming import TRIES
 
     waiting, run, saved = {row.id: row for row in rows}, uuid.uuid4().hex, time.monotonic()
     with ray_session():
+        models = [*workspace.recipe.tracking.models, *(base.model for base in workspace.recipe.bases(STAGES))]
+        require_shared([workspace.root, workspace.cache], [url for row in rows for url in row.files], models)
         for round_ in range(1 + TRIES + workspace.recipe.cluster.restarts):
             if round_:
                 log.warning("a worker was lost: another round for %d clips", len(waiting))

@@ -6,6 +6,7 @@ import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from mlflow.artifacts import download_artifacts
 from mlflow.exceptions import MlflowException
@@ -28,8 +29,8 @@ def split_model_name(name: str) -> tuple[str, str]:
     return match[1], match[2] or "candidate"
 
 
-def register(bundle: Bundle, name_and_alias: str) -> str:
-    """Returns the `models:/` address. A local bundle is uploaded, since only this machine can see it."""
+def register_bundle(bundle: Bundle, name_and_alias: str) -> tuple[str, str]:
+    """Returns its `models:/` addresses, by alias and by version. A local bundle is uploaded, for other machines."""
     name, alias = split_model_name(name_and_alias)
     client, experiment = connect()
     tags = {f"{stage}.{key}": str(value) for stage, origin in bundle.stages.items() for key, value in origin.items()}
@@ -49,7 +50,7 @@ def register(bundle: Bundle, name_and_alias: str) -> str:
         model = client.create_model_version(name, source, run_id, tags)
     client.set_registered_model_alias(name, alias, model.version)
     log.info("registered version %s of %s", model.version, name)
-    return f"models:/{name}@{alias}"
+    return f"models:/{name}@{alias}", f"models:/{name}/{model.version}"
 
 
 def registered_bundle(address: str) -> Bundle:
@@ -66,6 +67,8 @@ def registered_bundle(address: str) -> Bundle:
     log.info("%s is version %s", address, model.version)
     if not model.run_id:
         return Bundle.open(locate(model.source))
+    if (source := urlsplit(model.source)).scheme in ("", "file"):  # MLflow keeps its artifacts on a disk
+        return Bundle.open(locate(unquote(source.path) if source.scheme else model.source))
     fetch = partial(_local_copy, model.run_id, model.source, tracking_uri())
     return replace(Bundle.open(locate(fetch())), fetch=fetch)
 

@@ -1,11 +1,14 @@
-"""What the cluster can hold."""
+"""What the cluster can hold, and asking each of its nodes."""
 
 import json
 import logging
 import time
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import ray
 from ray.autoscaler.v2.utils import is_autoscaler_v2
+from ray.exceptions import RayError
 from ray.experimental.internal_kv import _internal_kv_get
 
 from hoi_core.errors import InputError
@@ -14,6 +17,8 @@ from hoi_pipelines.runtime import is_embedded
 
 log = logging.getLogger(__name__)
 REPORT_SECONDS = 12  # an autoscaler reports every five
+ANSWER_SECONDS = 120
+Answer = TypeVar("Answer")
 
 
 def worker_resources(cluster: Cluster) -> dict[str, int]:
@@ -22,6 +27,27 @@ def worker_resources(cluster: Cluster) -> dict[str, int]:
 
 def live_nodes() -> list[dict[str, float]]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def ask_every_node(question: Callable[..., Answer], *arguments: Any) -> dict[str, Answer | Exception]:
+    """By the node's name. It needs no free CPU, so a busy cluster answers too."""
+    asked, task = {}, ray.remote(num_cpus=0, max_calls=1, max_retries=0)(question)
+    for node in ray.nodes():
+        if node["Alive"]:
+            name = f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})"
+            asked[name] = task.options(label_selector={"ray.io/node-id": node["NodeID"]}).remote(*arguments)
+    _, silent = ray.wait(list(asked.values()), num_returns=len(asked), timeout=ANSWER_SECONDS)
+    answers: dict[str, Answer | Exception] = {}
+    for name, reference in sorted(asked.items()):
+        if reference in silent:
+            ray.cancel(reference, force=True)
+            answers[name] = TimeoutError(f"no answer in {ANSWER_SECONDS} s")
+            continue
+        try:
+            answers[name] = ray.get(reference)
+        except RayError as error:
+            answers[name] = error
+    return answers
 
 
 def slots(each: dict[str, int]) -> int:

@@ -18,32 +18,42 @@ from pathlib import Path
 from unittest.mock import patch
 
 from hoi_core.errors import InputError
+from hoi_core.machine import ON_LOOPBACK
 
-LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+JOB_UPLOADS = "/runtime_resources/working_dir_files/"  # where each node gets its copy of a job's --working-dir
 _CLOSED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, on every system: bind to 127.0.0.1
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",
-    "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
-    "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
+    **ON_LOOPBACK,
     "RAY_TRAIN_ENABLE_STATE_ACTOR_RECONCILIATION": "0",  # needs the dashboard
 }
-_QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "HF_HUB_DISABLE_TELEMETRY": "1", "RAY_DATA_DISABLE_PROGRESS_BARS": "1"}
+_QUIET = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+}
 # Ray warns of things that are normal here: more actors than cores, and how Ray Data builds its own actors.
 _QUIET_EMBEDDED = {"RAY_worker_maximum_startup_concurrency": "8", "RAY_BACKEND_LOG_LEVEL": "fatal"}
 _configured_in_time = False
 
 
+def cluster_address() -> str | None:
+    return None if (address := os.environ.get("RAY_ADDRESS", "")) in ("", "local") else address
+
+
 def is_embedded() -> bool:
-    return os.environ.get("RAY_ADDRESS", "") in ("", "local")
+    """False too where a program has connected to Ray by itself."""
+    return _configured_in_time and not cluster_address()
 
 
 def configure() -> None:
     global _configured_in_time
-    for name, value in (_QUIET | _QUIET_EMBEDDED if is_embedded() else _QUIET).items():
+    for name, value in (_QUIET if cluster_address() else _QUIET | _QUIET_EMBEDDED).items():
         os.environ.setdefault(name, value)
     # Workers, and programs that imported Ray first, keep the settings that their Ray started with.
-    if is_embedded() and "ray" not in sys.modules:
+    if not cluster_address() and "ray" not in sys.modules:
         os.environ.update(_CLOSED, RAY_AUTH_TOKEN=secrets.token_hex(32))
         _configured_in_time = True
 
@@ -57,10 +67,10 @@ def ray_session() -> Iterator[None]:
         yield
         return
     on_term = signal.getsignal(signal.SIGTERM)
-    if is_embedded():
-        _start_embedded()
+    if address := cluster_address():
+        _connect(address)
     else:
-        _connect(os.environ["RAY_ADDRESS"])
+        _start_embedded()
     if callable(on_term) and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, on_term)  # Ray's own prints a stack trace, as for a crash
     try:
@@ -71,20 +81,27 @@ def ray_session() -> Iterator[None]:
 
 def _connect(address: str) -> None:
     import ray
+    from ray.exceptions import AuthenticationError
 
+    if address.startswith(("http://", "https://")):
+        raise InputError(f"RAY_ADDRESS={address} is a dashboard's: run the command through `ray job submit`")
+    if _configured_in_time:
+        raise InputError("this process is set up for the embedded Ray: set RAY_ADDRESS before its first job")
     try:
         if host_and_port := re.fullmatch(r"\[?([^/]+?)]?:(\d+)", address):  # Ray would retry for a quarter of an hour
             socket.create_connection((host_and_port[1], int(host_and_port[2])), timeout=30).close()
         ray.init(logging_level=logging.ERROR, log_to_driver=False)
     except OSError as error:
         raise InputError(f"no Ray cluster answers at RAY_ADDRESS={address}: {error}") from error
+    except AuthenticationError as error:
+        raise InputError(f"the Ray cluster at {address} needs its token in RAY_AUTH_TOKEN") from error
 
 
 def _start_embedded() -> None:
     import ray
 
     if not _configured_in_time:
-        raise RuntimeError("import hoi_pipelines before ray, or the embedded Ray would be open to the network")
+        raise InputError("Ray was imported too early to be closed to the network: set RAY_ADDRESS, or call ray.init()")
     real_home = str(Path.home())
     # Unless it finds this file in HOME, Ray asks three cloud metadata addresses where it runs.
     with tempfile.TemporaryDirectory() as home, patch.dict(os.environ, HOME=home), _stderr_only_on_failure():

@@ -4,8 +4,8 @@ import asyncio
 import logging
 import socket
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from ray import serve
 from ray.exceptions import RayActorError, RayError
 from ray.serve.exceptions import RayServeException
 
-from hoi_core.errors import InputError, RunFailed
+from hoi_core.errors import InputError, RunFailed, last_line
 from hoi_core.lease import lease
 from hoi_core.render.model import Model
 from hoi_core.render.order import Order
@@ -31,6 +31,7 @@ from hoi_core.store import fingerprint
 from hoi_pipelines.pools import Pool, rendering_pools
 from hoi_pipelines.resources import can_grow, live_nodes
 from hoi_pipelines.runtime import is_embedded, ray_session
+from hoi_pipelines.shared_paths import require_shared
 
 log = logging.getLogger(__name__)
 TRACKING_THREADS = 3
@@ -42,11 +43,11 @@ PATIENCE = {"health_check_timeout_s": 300, "graceful_shutdown_timeout_s": 600, "
 def run_service(model: Model, settings: Settings, host: str, port: int, announce: Callable[[str], None]) -> None:
     """Until it is interrupted."""
     name = f"hoi-{fingerprint(str(settings.store))[:8]}"
-    with lease(settings.store / "lease", f"another service is using {settings.store}"):
-        open_store(settings)
+    with _sole_use(settings):
         _check_address(host, port)
         with ray_session():
             logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
+            _check_paths(model, settings)
             pools = rendering_pools(model.recipe, model.denoises, live_nodes(), can_grow, is_service=True)
             http = {"host": host, "port": port}
             serve.start(proxy_location="HeadOnly", http_options=http, logging_config=QUIET)
@@ -60,7 +61,7 @@ def run_service(model: Model, settings: Settings, host: str, port: int, announce
                 try:
                     serve.run(application(model, settings, pools), name=name, logging_config=QUIET)
                 except (RuntimeError, RayServeException) as error:
-                    raise RunFailed(f"the service did not start: {str(error).strip().splitlines()[-1]}") from error
+                    raise RunFailed(f"the service did not start: {last_line(error)}") from error
                 announce(f"http://{f'[{host}]' if ':' in host else host}:{port}")
                 while name in serve.status().applications:
                     time.sleep(5)
@@ -71,7 +72,26 @@ def run_service(model: Model, settings: Settings, host: str, port: int, announce
                 serve.delete(name, _blocking=False)
 
 
-def application(model: Model, settings: Settings, pools: dict[str, Pool]) -> Any:
+def unattended_application(model: Model, settings: Settings) -> Any:
+    """For a cluster that runs it with no command beside it. Workers may join later, so the recipe sizes the pools."""
+    _check_paths(model, settings)
+    pools = rendering_pools(model.recipe, model.denoises, [], lambda: True, is_service=True)
+    return application(model, settings, pools, takes_the_store=True)
+
+
+@contextmanager
+def _sole_use(settings: Settings) -> Iterator[None]:
+    with lease(settings.store / "lease", f"another service is using {settings.store}"):
+        open_store(settings)
+        yield
+
+
+def _check_paths(model: Model, settings: Settings) -> None:
+    folders = [root for root in settings.allowed if "://" not in root]
+    require_shared([settings.store, settings.cache], folders, model.files)
+
+
+def application(model: Model, settings: Settings, pools: dict[str, Pool], takes_the_store: bool = False) -> Any:
     wish = model.recipe.rendering
 
     def deployed(replica: type, pool: Pool, slots: int, idle: int, *arguments: Any) -> Any:
@@ -100,12 +120,17 @@ def application(model: Model, settings: Settings, pools: dict[str, Pool]) -> Any
     api = serve.deployment(
         serve.ingress()(Api), name="Api", ray_actor_options={"num_cpus": 0}, max_ongoing_requests=1000
     )
-    return api.options(graceful_shutdown_timeout_s=5).bind(model, settings, counts, *handles)
+    return api.options(graceful_shutdown_timeout_s=5).bind(model, settings, counts, takes_the_store, *handles)
 
 
 class Api:
-    async def __init__(self, model: Model, settings: Settings, most_replicas: dict[str, int], *handles: Any) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, model: Model, settings: Settings, most_replicas: dict[str, int], takes_the_store: bool, *handles: Any
+    ) -> None:
         _listen_on_this_node_only()
+        self._held = ExitStack()
+        if takes_the_store:
+            self._held.enter_context(_sole_use(settings))
         tracker, renderer, encoder = handles
         methods = ((tracker, "prepare"), (renderer, "render"), (encoder, "encode"), (encoder, "finish"))
         prepare, render, encode, finish = (partial(_call, handle, method) for handle, method in methods)
@@ -116,6 +141,9 @@ class Api:
         gates = self._gates | {"prepare": Gate(TRACKING_THREADS, kept_for_previews=1)}
         self._api = build_api(Office(settings, Workers(prepare, render, encode, finish, gates)), model)
         self._watch = asyncio.create_task(self._watch_replicas(serve.get_replica_context().app_name))
+
+    def __del__(self) -> None:
+        self._held.close()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api
@@ -138,7 +166,7 @@ async def _call(handle: Any, method: str, *arguments: Any) -> Any:
     except RayActorError as error:
         raise WorkerLost from error
     except (RayError, RayServeException) as error:
-        return Trouble(f"Ray Serve: {str(error).strip().splitlines()[-1]}", may_pass=True)
+        return Trouble(f"Ray Serve: {last_line(error)}", may_pass=True)
 
 
 class Tracker:

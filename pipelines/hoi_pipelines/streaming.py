@@ -10,6 +10,7 @@ import ray.data
 from ray.exceptions import RayError
 from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get, _internal_kv_put
 
+from hoi_core.errors import last_line
 from hoi_core.store import fingerprint
 from hoi_pipelines.pools import Pool
 
@@ -43,7 +44,7 @@ def flow(texts: list[str], stages: Sequence[tuple[Callable[[], Worker], Pool]]) 
         for batch in rows.iter_batches(batch_size=None, prefetch_batches=0, batch_format="pyarrow"):
             yield from batch["text"].to_pylist()
     except RayError as error:  # such as an actor that was starting on the lost node
-        log.warning("Ray ended the round early: %s", str(error).strip().splitlines()[-1].strip())
+        log.warning("Ray ended the round early: %s", last_line(error))
 
 
 class _Actor:

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import ray
 from upath import UPath
 
-from hoi_core.bundle import Bundle
+from hoi_core.bundle import MARKER, Bundle
 from hoi_core.errors import InputError
 from hoi_core.lease import lease
 from hoi_core.models.architecture import config_of
@@ -18,6 +18,7 @@ from hoi_core.training.order import busy_share
 from hoi_pipelines.experiments import Run
 from hoi_pipelines.resources import require, slots, worker_resources
 from hoi_pipelines.runtime import ray_session
+from hoi_pipelines.shared_paths import require_shared
 from hoi_pipelines.workers import supervise
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,9 @@ def train(root: UPath, run: UPath, recipe: Recipe, stages: tuple[Stage, ...], in
     if not unfinished:
         return
     with ray_session(), ExitStack() as leases:
+        models = [] if origin else [base.model for base in recipe.bases(unfinished)]
+        manifests = [root / "versions" / f"{dataset.version}.json" for dataset in datasets.values()]
+        require_shared([run], map(str, [*manifests, *([origin / MARKER] if origin else [])]), models)
         each = worker_resources(recipe.cluster)
         require(recipe.cluster.workers, each)
         for stage in unfinished:

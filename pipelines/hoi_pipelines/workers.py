@@ -5,6 +5,7 @@ import os
 import threading
 import uuid
 from pathlib import Path
+from typing import Any
 
 import psutil
 import ray
@@ -15,6 +16,7 @@ from ray.train.torch import TorchConfig, TorchTrainer, get_device
 from ray.util.queue import Empty, Queue
 
 from hoi_core.errors import RunFailed
+from hoi_core.progress import bar
 from hoi_core.training import loop
 from hoi_core.training.job import Job
 from hoi_pipelines.experiments import Run
@@ -33,6 +35,7 @@ def supervise(jobs: list[tuple[Job, Run]]) -> None:
     queue = Queue(actor_options={"num_cpus": 0, "label_selector": here})
     running = {job.stage: (job, run) for job, run in jobs}
     cluster, failures, had_room = jobs[0][0].recipe.cluster, [], False
+    bars: dict[str, Any] = {}
     try:
         for job, run in running.values():
             run.set_status("RUNNING")
@@ -50,12 +53,17 @@ def supervise(jobs: list[tuple[Job, Run]]) -> None:
                 continue
             job, run = running[stage]
             if isinstance(message, loop.Report):
+                if stage not in bars:  # only now is it known where a resumed run stands
+                    bars[stage] = bar(job.recipe.model_of(stage).training.steps, f"training {stage}", message.step)
+                bars[stage].update(message.step - bars[stage].n)
                 _log(job, run, message)
                 continue
             run.set_status("FAILED" if message else "FINISHED")
             failures += [f"{stage}: {message}"] if message else []
             del running[stage]
     finally:
+        for drawn in bars.values():
+            drawn.close()
         for _, run in running.values():
             run.set_status("KILLED")
     if failures:

@@ -1,0 +1,170 @@
+"""One swap, a catalog of them, and their evaluation."""
+
+import itertools
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, NonNegativeFloat, PositiveFloat, PositiveInt
+from upath import UPath
+
+from hoi_core.errors import InputError
+from hoi_core.media.tables import BoxCell, PairRow, PointCell, ProductRow, Scale, VideoRow, read_table
+from hoi_core.store import home, locate
+from hoi_jobs.api.arguments import Url, job, output, output_folder
+from hoi_jobs.api.results import Catalogued, Evaluated, JobFailed, Written
+from hoi_jobs.naming import Overrides, open_baseline, open_model, open_recipe, open_results
+
+Frames = Annotated[PositiveInt | None, BeforeValidator(lambda count: None if count == "all" else count)]
+
+
+@job
+def reenact(
+    video: Url,
+    product: Url,
+    *,
+    model: Url,
+    out: Url,
+    box: BoxCell = None,
+    point: PointCell = None,
+    mask: Url | None = None,
+    text: str | None = None,
+    at: NonNegativeFloat | None = None,
+    start: NonNegativeFloat = 0.0,
+    end: NonNegativeFloat | None = None,
+    scale: Scale = 1.0,
+    rotate: float = 0.0,
+    seed: int = 0,
+    audio: Url = "keep",
+    product_box: BoxCell = None,
+    fingers: Url | None = None,
+    keep: Url | None = None,
+    recipe: Url | None = None,
+    overrides: Overrides = (),
+    cache: Url | None = None,
+) -> Written:
+    """Puts a product in the hand in one video, in this process."""
+    from hoi_core.render.reenact import Swap, reenact
+
+    if end is not None and end <= start:
+        raise InputError(f"--end {end:g} is not after --start {start:g}")
+    if sum(map(bool, (box, point, mask, text))) > 1:
+        raise InputError("give at most one of --box, --point, --mask and --text")
+    urls = {"video": video, "mask": mask, "fingers": fingers, "keep_mask": keep}
+    cells = {"id": "", "box": box, "point": point, "text": text, "at": at, "start": start, "end": end}
+    swap = Swap(
+        VideoRow.model_validate(cells | {name: str(locate(url)) for name, url in urls.items() if url}),
+        ProductRow(id="", image=str(locate(product)), box=product_box, scale=scale, rotate=rotate),
+        seed,
+        "keep" if audio == "keep" else "drop" if audio == "drop" else locate(audio),
+    )
+    tracks, result = output_folder(cache or home() / "cache"), output(out)
+    reenact(swap, open_model(model, recipe, overrides), tracks, result)
+    return Written(str(result))
+
+
+@job
+def catalog(
+    videos: Url,
+    products: Url,
+    *,
+    model: Url,
+    out: Url,
+    pairs: Url | None = None,
+    limit: PositiveInt | None = None,
+    max_gpu_hours: PositiveFloat | None = None,
+    dry_run: bool = False,
+    refresh: Literal["all"] | None = None,
+    prune: bool = False,
+    recipe: Url | None = None,
+    overrides: Overrides = (),
+    cache: Url | None = None,
+) -> Catalogued:
+    """Puts every product in every video. A rerun does what changed."""
+    from hoi_core.catalog.pairs import RESULTS, STATE, list_pairs
+    from hoi_core.media.sources import list_products, list_videos
+
+    root = output_folder(out)
+    tracks = output_folder(cache or root / STATE / "cache")
+    rows = list_videos(locate(videos), root), list_products(locate(products), root)
+    listed = list_pairs(*rows, read_table(locate(pairs), PairRow) if pairs else None)
+    from hoi_core.catalog import summary
+    from hoi_core.catalog.folder import Folder
+    from hoi_core.catalog.plan import Request
+
+    opened = open_model(model, recipe, overrides)
+    request = Request(listed, opened, Folder(root), tracks, limit, max_gpu_hours, bool(refresh), prune)
+    if dry_run:
+        tally, lines = summary.dry_run(request)
+        return Catalogued(*tally, text="\n".join(lines))
+    from hoi_pipelines.catalog import catalog
+
+    result = Catalogued(*catalog(request)[0], results=str(root / RESULTS))
+    if result.counts["failed"] == len(listed):
+        raise JobFailed("every pair failed", result)
+    return result
+
+
+@job
+def evaluate(
+    clips: Url,
+    *,
+    out: Url,
+    model: Url | None = None,
+    results: Url | None = None,
+    products: Url | None = None,
+    pairs: Url | None = None,
+    task: Literal["self", "cross"] | None = None,
+    frames: Frames = 81,
+    baseline: Url | None = None,
+    baseline_overrides: Overrides = (),
+    recipe: Url | None = None,
+    overrides: Overrides = (),
+    cache: Url | None = None,
+) -> Evaluated:
+    """Scores a `model`, or any method's `results`. It raises `JobFailed` if that is clearly worse than `baseline`."""
+    from hoi_core.evaluation.cases import TASKS, Task, TruePair, find_results, held_out, list_cases, of_tasks_in
+    from hoi_core.media.sources import list_products, list_videos
+
+    if not products and (pairs or task == "cross"):
+        raise InputError("cross-reenactment needs --products")
+    root = output_folder(out)
+    videos = list_videos(locate(clips), root)
+    videos = videos if pairs and task != "self" else held_out(videos)
+    photos = list_products(locate(products), root) if products else []
+    table = read_table(locate(pairs), TruePair) if pairs else None
+    tasks: list[Task] = [task] if task else ["cross"] if table else list(TASKS[: 1 + bool(photos)])
+    cases = list_cases(videos, photos, table, tasks, root)
+    from hoi_core.render.model import Model
+
+    methods: dict[str, Model | UPath] = {}
+    if model and not results:
+        methods["model"] = opened = open_model(model, recipe, overrides)
+        shared = opened.recipe
+    elif results and not model:
+        methods["model"], shared = open_results(results), open_recipe(recipe or "small", overrides)
+    else:
+        raise InputError("give either --model or --results")
+    if other := open_baseline(baseline, shared, baseline_overrides):
+        methods["baseline"] = other
+
+    folders = {role: method for role, method in methods.items() if isinstance(method, UPath)}
+    for folder, role in itertools.product(folders.values(), methods.keys() - folders.keys()):
+        if folder.resolve().is_relative_to((root / role).resolve()):
+            raise InputError(f"the {role}'s videos would replace those in {folder}: choose another --out")
+    if (deciding := list(methods)[-1]) in folders:  # the baseline, if there is one: a model must do all that it does
+        cases = of_tasks_in(folders[deciding], cases)
+    for folder in folders.values():
+        find_results(folder, cases)  # which refuses one without any
+    if baseline and len({case.clip for case in cases}) < 2:
+        raise InputError("--baseline needs at least 2 clips of different groups, to tell a difference from chance")
+    from hoi_core.evaluation.report import PAGE
+    from hoi_core.evaluation.stages import STATE
+    from hoi_pipelines.evaluate import Evaluation, evaluate
+
+    found = evaluate(Evaluation(cases, methods, shared, root, output_folder(cache or root / STATE / "cache"), frames))
+    text = "\n".join(found.as_text())
+    result = Evaluated(str(root / PAGE), list(found.summary()), found.objections, len(found.troubles), text)
+    if not any("model" in one.cards for one in found.judged):
+        raise JobFailed("no video could be scored", result)
+    if found.objections:
+        raise JobFailed(f"the model does not pass against the baseline: {'; '.join(found.objections)}", result)
+    return result

@@ -1,0 +1,113 @@
+"""From recordings to a bundle. Each job imports only what it needs, and checks what it can before Ray starts."""
+
+from dataclasses import asdict
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveInt
+
+from hoi_core.errors import InputError
+from hoi_core.recipe import STAGES, Stage
+from hoi_core.store import locate
+from hoi_jobs.api.arguments import Url, job, output_folder
+from hoi_jobs.api.results import Planned, Prepared, Trained
+from hoi_jobs.naming import Overrides, open_recipe
+
+
+@job
+def prepare(
+    clips: Url, *, out: Url, recipe: Url | None = None, overrides: Overrides = (), cache: Url | None = None
+) -> Prepared:
+    """Turns recordings into a training set, or brings one up to date."""
+    from hoi_core.media.sources import list_videos
+
+    chosen, root = open_recipe(recipe or "small", overrides), output_folder(out)
+    tracks, rows = output_folder(cache or root / "cache"), list_videos(locate(clips))
+    from hoi_pipelines.prepare import prepare
+
+    dataset = prepare(rows, chosen, root, tracks)
+    manifest = dataset.manifest
+    return Prepared(
+        str(root), dataset.version, len(manifest.clips), manifest.pairs, len(manifest.rejected), len(manifest.failures)
+    )
+
+
+@job
+def train(
+    dataset: Url,
+    *,
+    out: Url,
+    stage: Literal[Stage, "both"] = "both",
+    init: Url | None = None,
+    register: str | None = None,
+    recipe: Url | None = None,
+    overrides: Overrides = (),
+) -> Trained:
+    """Trains the DiTs, or resumes their training. With both stages it also exports `out/bundle`."""
+    from hoi_core.bundle import Bundle
+    from hoi_core.training.dataset import Dataset
+
+    root, run = locate(dataset), output_folder(out)
+    chosen = open_recipe(recipe or Dataset(root).manifest.recipe, overrides)
+    if register and stage != "both":
+        raise InputError("--register needs a bundle: train both stages, or give it to hoi export")
+    _check_registration(register)
+    origin = Bundle.open(locate(init)) if init else None
+    from hoi_pipelines.train import train
+
+    train(root, run, chosen, STAGES if stage == "both" else (stage,), origin)
+    if stage != "both":
+        return Trained(str(run / stage))
+    return export(keyframe=run, video=run, out=run / "bundle", register=register)
+
+
+@job
+def export(
+    *,
+    keyframe: Url,
+    video: Url,
+    out: Url,
+    register: str | None = None,
+    recipe: Url | None = None,
+    overrides: Overrides = (),
+) -> Trained:
+    """Joins two checkpoints, or two runs' latest, into a bundle."""
+    from hoi_core.bundle import export_bundle
+    from hoi_core.training.checkpoint import Checkpoint
+
+    _check_registration(register)
+    places = zip(STAGES, (keyframe, video), strict=True)
+    checkpoints = {stage: Checkpoint.find(locate(url), stage) for stage, url in places}
+    bundle = export_bundle(checkpoints, output_folder(out), lambda fields: open_recipe(recipe or fields, overrides))
+    if not register:
+        return Trained(str(bundle.folder))
+    from hoi_pipelines.registry import register_bundle
+
+    return Trained(str(bundle.folder), *register_bundle(bundle, register))
+
+
+@job
+def plan(
+    dataset: Url | None = None,
+    *,
+    stage: Literal[Stage, "both"] = "both",
+    pairs: PositiveInt = 38_000,
+    mfu: Annotated[float, Field(ge=0.01, le=1)] = 0.3,
+    recipe: Url | None = None,
+    overrides: Overrides = (),
+) -> Planned:
+    """Memory, sizes and hours of a training run, without a GPU."""
+    from hoi_core.training.dataset import Dataset
+    from hoi_core.training.forecast import Forecast
+
+    prepared = Dataset(locate(dataset)) if dataset else None
+    chosen = open_recipe(recipe or (prepared.manifest.recipe if prepared else "wan14b"), overrides)
+    forecast = Forecast(chosen, STAGES if stage == "both" else (stage,), prepared, pairs, mfu)
+    stages = {str(name): asdict(needs) for name, needs in forecast.stages.items()}
+    return Planned(forecast.buckets.total(), forecast.dataset_bytes, stages, "\n".join(forecast.in_words()))
+
+
+def _check_registration(register: str | None) -> None:
+    if register:
+        from hoi_pipelines.registry import split_model_name
+
+        split_model_name(register)
