@@ -18,8 +18,7 @@ from films import FPS, write_table
 from hoi_core.catalog.folder import Folder
 from hoi_core.catalog.pairs import list_pairs
 from hoi_core.catalog.plan import Plan, Request
-from hoi_core.catalog.stages import Encode as EncodeChunks
-from hoi_core.catalog.stages import Render, Rendering
+from hoi_core.catalog.stages import EncodeChunks, Render, ToRender
 from hoi_core.media.sources import list_products, list_videos
 from hoi_core.preparation.cut import Cut
 from hoi_core.preparation.encode import Encode
@@ -93,7 +92,7 @@ def catalog(folder, bundle, out):
         plan.inputs.prepare_video(entry.pair.video, order.video, locate(folder / "candidates.png"))
         plan.inputs.prepare_product(entry.pair.product, order.product)
         (piece,) = pieces_of(plan.inputs.prepared.survey(order.video).boxes)
-        items.append(Rendering(name=name, order=order, origin=entry.origin, piece=(piece.start, piece.stop)))
+        items.append(ToRender(name=name, order=order, origin=entry.origin, piece=(piece.start, piece.stop)))
     command = partial(hoi, "catalog", table, photos, "--model", bundle, "--out", out, "--cache", tracks)
     return partial(plain_loop, partial(catalog_stages, bundle, locate(out)), items), command, "*/*.mp4"
 

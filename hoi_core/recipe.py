@@ -107,7 +107,7 @@ class Preparation(Section):
     encode: Actors = Actors()
 
 
-class Codec(Section):
+class CodecChoice(Section):
     kind: Literal["vae", "cosine"] = "vae"
     channels: Annotated[int, Field(ge=3, le=192)] = 16
 
@@ -169,10 +169,10 @@ class Sampling(Section):
         return self
 
 
-class Model(Section):
+class Dit(Section):
     base: Base | None = None
     transformer: dict[str, Any] | None = None
-    codec: Codec = Codec()
+    codec: CodecChoice = CodecChoice()
     prompt: str = ""
     negative_prompt: str = ""
     prediction: Literal["velocity", "correction"] = "velocity"
@@ -192,7 +192,7 @@ class Model(Section):
         return self
 
 
-class KeyframeModel(Model):
+class KeyframeDit(Dit):
     conditioning: Literal["channels", "tokens"] = "channels"
     panel: Share = 0.5
     embedded_guidance: float = 1
@@ -289,8 +289,8 @@ class Recipe(Section):
     paste: Paste = Paste()
     clips: Clips = Clips()
     pairs: Pairs = Pairs()
-    keyframe: KeyframeModel
-    video: Model
+    keyframe: KeyframeDit
+    video: Dit
     vace: Vace = Vace()
     judges: Judges = Judges()
     preparation: Preparation = Preparation()
@@ -304,7 +304,7 @@ class Recipe(Section):
             raise ValueError("under rendering.ulysses, GPUs could disagree on video.sampling.reuse_below: use one")
         return self
 
-    def model_of(self, stage: Stage) -> Model:
+    def model_of(self, stage: Stage) -> Dit:
         return self.keyframe if stage == "keyframe" else self.video
 
     def bases(self, stages: Iterable[Stage]) -> list[Base]:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from hoi_core.training import checkpoint, loop
 from hoi_core.training.checkpoint import Checkpoint
 from hoi_core.training.dataset import Dataset
-from hoi_core.training.job import Job, prepare_origin
+from hoi_core.training.job import TrainingJob, prepare_origin
 
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["ranks", "diffusers.models.transformers", "diffusers.schedulers"])
@@ -22,7 +22,7 @@ PROCESSES.set_forkserver_preload(["ranks", "diffusers.models.transformers", "dif
 
 def job_for(stage, recipe, dataset, run, init=None):
     prepare_origin(stage, recipe, init, run / stage)
-    return Job(stage, recipe, dataset.root, dataset.version, run / stage, init, run_id=run.name)
+    return TrainingJob(stage, recipe, dataset.root, dataset.version, run / stage, init, run_id=run.name)
 
 
 def run_ranks(job, fault=None):

@@ -11,7 +11,8 @@ from PIL import Image
 
 from footage import noisy, numbered, numbers_of, remux, write_video
 from hoi_core.errors import InputError
-from hoi_core.media.mp4 import Sound, write_mp4
+from hoi_core.media.mp4 import write_mp4
+from hoi_core.media.sound import Sound
 from hoi_core.media.video import Timeline, Video
 
 INDEX_FIRST = {"movflags": "+faststart"}

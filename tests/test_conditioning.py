@@ -14,7 +14,7 @@ from hoi_core.models.conditioning import Conditioner, Window, to_frames
 from hoi_core.studio.products import make_product
 from hoi_core.studio.swaps import StudioSwap
 from hoi_core.training.dataset import Sample
-from hoi_core.training.order import Order, share_of
+from hoi_core.training.order import SampleOrder, share_of
 from support import recipe_of
 
 
@@ -85,7 +85,7 @@ SAMPLES = [Sample("shard", row, (32, 32) if row % 3 else (32, 64)) for row in ra
 
 
 def test_an_epoch_has_every_sample_and_a_step_has_one_bucket():
-    steps = [[sample for sample, _ in Order(SAMPLES, 4, seed=0).at(step)] for step in range(12)]
+    steps = [[sample for sample, _ in SampleOrder(SAMPLES, 4, seed=0).at(step)] for step in range(12)]
     assert all(len(step) == 4 and len({sample.bucket for sample in step}) == 1 for step in steps)
     assert set(np.concatenate(steps[:6])) == set(np.concatenate(steps[6:])) == set(SAMPLES)
     assert steps[:6] != steps[6:]
@@ -93,7 +93,7 @@ def test_an_epoch_has_every_sample_and_a_step_has_one_bucket():
 
 @given(st.integers(1, 40), st.sampled_from([1, 3, 8, 24, 32]), st.integers(1, 4))
 def test_any_number_of_workers_shares_the_same_batch_in_equally_many_passes(batch, workers, micro_batch):
-    whole = Order(SAMPLES, batch, seed=0).at(7)
+    whole = SampleOrder(SAMPLES, batch, seed=0).at(7)
     shares = [share_of(whole, worker, workers, micro_batch) for worker in range(workers)]
     assert len({len(passes) for passes in shares}) == 1
     counted = [micro for passes in shares for micro in passes if micro.counts]

@@ -17,7 +17,7 @@ from hoi_core.store import locate, seed_from
 from hoi_core.training.checkpoint import PROMPTS, Checkpoint
 from hoi_core.training.job import check_ulysses
 from hoi_core.training.loop import learning_rate
-from hoi_core.training.order import Order
+from hoi_core.training.order import SampleOrder
 from ranks import (
     DIVERGED,
     job_for,
@@ -66,7 +66,7 @@ def plain(make_job):
         optimizer = torch.optim.AdamW(
             transformer.parameters(), betas=(0.9, 0.95), weight_decay=model.training.weight_decay
         )
-        order = Order(dataset.samples("train"), model.training.batch, seed_from(job.recipe.seed, stage))
+        order = SampleOrder(dataset.samples("train"), model.training.batch, seed_from(job.recipe.seed, stage))
         for step in range(1, model.training.steps + 1):
             samples, seeds = zip(*order.at(step - 1), strict=True)
             loss = flow_loss(denoiser, dataset.read(samples, stage), seeds).mean()

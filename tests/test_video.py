@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from footage import beep_time, noisy, numbered, numbers_of, remux, sound_packets, times_of, write_video
-from hoi_core.media.mp4 import Sound, write_mp4
+from hoi_core.media.mp4 import write_mp4
+from hoi_core.media.sound import Sound
 from hoi_core.media.video import Timeline, Video
 from hoi_core.store import locate
 

@@ -33,7 +33,7 @@ class Message(BaseModel):
         return 0
 
 
-class Preparing(Message):
+class ToPrepare(Message):
     video: tuple[VideoRow, VideoKeys] | None = None
     product: tuple[ProductRow, ProductKeys] | None = None
 
@@ -42,7 +42,7 @@ class Preparing(Message):
         return next(given[1] for given in (self.video, self.product) if given)
 
 
-class Rendering(Message):
+class ToRender(Message):
     """A piece of one pair, or some of its chunks."""
 
     order: Order
@@ -54,7 +54,7 @@ class Rendering(Message):
     def files_stored(self) -> int:
         return len(files_under(self.order.folder))
 
-    def in_parts(self, chunks: list[range]) -> list["Rendering"]:
+    def in_parts(self, chunks: list[range]) -> list["ToRender"]:
         edges = [(chunk.start, chunk.stop) for chunk in chunks]
         firsts = range(0, len(edges), CHUNKS_A_MESSAGE)
         return [self.model_copy(update={"chunks": edges[first : first + CHUNKS_A_MESSAGE]}) for first in firsts]
@@ -75,7 +75,7 @@ class Prepare:
     def __init__(self, model: Model, folder: Folder, cache: UPath, device: str) -> None:
         self._folder, self._inputs = folder, Inputs(model.recipe.tracking, cache, device)
 
-    def __call__(self, message: Preparing) -> list[Preparing]:
+    def __call__(self, message: ToPrepare) -> list[ToPrepare]:
         if message.video:
             self._inputs.prepare_video(*message.video, self._folder.candidates(message.video[0].id))
         if message.product:
@@ -88,7 +88,7 @@ class Render:
         self._model, self._folder, self._commons, self._device = model, folder, commons, device
         self._desk, self._step_seconds = Desk(model.recipe), 0.0
 
-    def __call__(self, message: Rendering) -> list[Rendering]:
+    def __call__(self, message: ToRender) -> list[ToRender]:
         if self._folder.current_record(message.name, message.origin):
             return []
         tasks, piece = self._desk.tasks(message.order), range(*message.piece)
@@ -106,13 +106,13 @@ class Render:
         return WindowWorker(self._model, self._device)
 
 
-class Encode:
+class EncodeChunks:
     """Whoever stores a pair's last chunk also joins them."""
 
     def __init__(self, model: Model, folder: Folder, commons: Commons) -> None:
         self._folder, self._commons, self._desk = folder, commons, Desk(model.recipe)
 
-    def __call__(self, message: Rendering) -> list[Rendering]:
+    def __call__(self, message: ToRender) -> list[ToRender]:
         folder, name, tasks = self._folder, message.name, self._desk.tasks(message.order)
         for chunk in message.chunks:
             if folder.current_record(name, message.origin):  # a rerun can finish before all its messages have come

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from functools import cached_property
 
 import cv2
-import numpy as np
 from upath import UPath
 
-from hoi_core.arrays import Array, Frame, Mask, MaskSequence
+from hoi_core.arrays import Frame, Mask, MaskSequence
 from hoi_core.errors import InputError
 from hoi_core.evaluation.cases import Case
 from hoi_core.layout.plan import plan_swap
@@ -77,7 +76,5 @@ class Reel:
 
     def hole(self, index: int) -> tuple[View, Mask]:
         """The rectangle around the hole, with room for SSIM's window, and the hole within it."""
-        bounds: Array = self.layout.holes.bounds[index]
-        (x0, y0), (x1, y1) = np.floor(bounds[:2] - 5).astype(int).tolist(), np.ceil(bounds[2:] + 5).astype(int).tolist()
-        view = View.native(x0, y0, x1 - x0, y1 - y0).within(self.layout.holes.shape)
+        view = self.layout.holes.around(index, room=5)
         return view, self.layout.holes.weights(index, view) > 0.5

@@ -25,12 +25,12 @@ from hoi_core.tracking.track import StoredMasks
 STATE = "_evaluation"
 
 
-class Gathering(Message):
+class ToGather(Message):
     video: VideoRow | None = None
     product: ProductRow | None = None  # with a video, the photo to cut from it
 
 
-class Scoring(Message):
+class ToScore(Message):
     case: Case
     videos: dict[str, str]  # for `model` and `baseline`, if each has one
     cards: dict[str, str] = Field(default_factory=dict)  # for those, and for `truth`
@@ -45,7 +45,7 @@ class Gather:
     def __init__(self, recipe: Recipe, cache: UPath, out: UPath, device: str) -> None:
         self._inputs, self._out = Inputs(recipe.tracking, cache, device), out
 
-    def __call__(self, message: Gathering) -> list[Gathering]:
+    def __call__(self, message: ToGather) -> list[ToGather]:
         inputs, video, product = self._inputs, message.video, message.product
         if video:
             with reading_input():
@@ -75,7 +75,7 @@ class Score:
     def _panel(self) -> Panel:
         return Panel(self._recipe.judges, self._device)
 
-    def __call__(self, message: Scoring) -> list[Scoring]:
+    def __call__(self, message: ToScore) -> list[ToScore]:
         case, inputs, panel = message.case, self._inputs, self._panel
         with reading_input():
             video, product = (

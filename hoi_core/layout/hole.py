@@ -34,6 +34,12 @@ class Holes:
         centres = self.ellipses[..., :2]
         return np.concatenate([(centres - reach).min(axis=1), (centres + reach).max(axis=1)], axis=-1)
 
+    def around(self, frame: int, room: int = 0) -> View:
+        """The rectangle of the frame's own pixels that holds the hole, and `room` more on each side."""
+        x0, y0 = np.floor(self.bounds[frame, :2] - room).astype(int).tolist()
+        x1, y1 = np.ceil(self.bounds[frame, 2:] + room).astype(int).tolist()
+        return View.native(x0, y0, x1 - x0, y1 - y0).within(self.shape)
+
     def weights(self, frame: int, view: View) -> Array:
         """(h, w) float32 on the view's pixels; 1 = generate."""
         # Past the frame's edge a view repeats the last pixels, so the hole must repeat with them.

@@ -14,13 +14,12 @@ from upath import UPath
 
 from hoi_core.arrays import Frame
 from hoi_core.errors import RunFailed
+from hoi_core.media.colour import ColourTags
 from hoi_core.media.containers import open_container
 from hoi_core.media.picture import EXACT
 from hoi_core.media.sound import Sound, add_sound
-from hoi_core.media.video import ColourTags, Timeline
+from hoi_core.media.video import Timeline
 from hoi_core.store import staged
-
-__all__ = ["Sound", "join_mp4", "write_mp4"]
 
 # H.273 matrix -> swscale's table. FFmpeg decodes an untagged file as BT.601, so we encode it that way too.
 MATRICES = {1: Colorspace.ITU709, 4: Colorspace.FCC, 7: Colorspace.SMPTE240M, 9: Colorspace.BT2020}

@@ -17,13 +17,10 @@ from upath import UPath
 
 from hoi_core.arrays import Array, Frame
 from hoi_core.errors import InputError
-from hoi_core.media.colour import ColourTags
 from hoi_core.media.containers import demux, open_container, video_stream
 from hoi_core.media.limits import MAX_FRAMES, MAX_HOURS
 from hoi_core.media.losses import Losses
 from hoi_core.media.picture import Picture, check_frame_size
-
-__all__ = ["ColourTags", "FrameIndex", "Timeline", "Video"]
 
 SEEK_LEAD = 15  # seconds; MPEG-TS seeks land between key frames
 REORDER_SPAN = 1  # seconds by which stamps can be out of order

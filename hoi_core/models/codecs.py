@@ -11,7 +11,7 @@ from upath import UPath
 
 from hoi_core.errors import ModelError
 from hoi_core.models.pretrained import load_strictly
-from hoi_core.recipe import Model, Stage
+from hoi_core.recipe import Dit, Stage
 from hoi_core.store import local_folder
 
 GROUP = 4  # frames to a latent, after frame 0, which has its own
@@ -106,11 +106,11 @@ class FluxCodec:
         return pixels[:, :, None].clamp(-1, 1)
 
 
-def stride_of(model: Model) -> int:
+def stride_of(model: Dit) -> int:
     return CosineCodec.stride if model.codec.kind == "cosine" else WanCodec.stride
 
 
-def load_codec(stage: Stage, model: Model, folder: UPath | None, device: torch.device) -> Codec:
+def load_codec(stage: Stage, model: Dit, folder: UPath | None, device: torch.device) -> Codec:
     """`folder` holds `vae/`, as a base checkpoint and a bundle's stage do."""
     if model.codec.kind == "cosine":
         return CosineCodec(model.codec.channels, moving=stage == "video")

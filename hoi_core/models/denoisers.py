@@ -10,9 +10,9 @@ from einops import rearrange
 from torch import Tensor
 
 from hoi_core.models.conditioning import Tensors
-from hoi_core.recipe import KeyframeModel, Model, Recipe, Stage
+from hoi_core.recipe import Dit, KeyframeDit, Recipe, Stage
 
-Settings = TypeVar("Settings", bound=Model)
+Settings = TypeVar("Settings", bound=Dit)
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Denoiser(ABC, Generic[Settings]):
         """A diffusers scheduler with its timesteps (1000 sigma) set."""
 
 
-class WanDenoiser(Denoiser[Model]):
+class WanDenoiser(Denoiser[Dit]):
     """Wan 2.1's image-to-video layout: channels are noisy latents, mask (1 = known), condition."""
 
     def predict(self, noisy: Tensor, sigma: Tensor, given: Tensors) -> Tensor:
@@ -70,7 +70,7 @@ class WanDenoiser(Denoiser[Model]):
         return scheduler
 
 
-class FluxDenoiser(Denoiser[KeyframeModel]):
+class FluxDenoiser(Denoiser[KeyframeDit]):
     """FLUX.1: Fill takes condition and mask (1 = generate) as channels; dev and schnell, the condition as tokens."""
 
     def predict(self, noisy: Tensor, sigma: Tensor, given: Tensors) -> Tensor:

@@ -9,7 +9,7 @@ from hoi_core.errors import InputError
 from hoi_core.models.architecture import WAN_TEXT_TOKENS
 from hoi_core.models.conditioning import Tensors
 from hoi_core.models.pretrained import load_strictly
-from hoi_core.recipe import Model, Recipe, Stage, Vace
+from hoi_core.recipe import Dit, Recipe, Stage, Vace
 
 TEXT_PARTS: dict[Stage, tuple[str, ...]] = {
     "keyframe": ("tokenizer", "text_encoder", "tokenizer_2", "text_encoder_2"),
@@ -31,7 +31,7 @@ def embed_prompts(stage: Stage, recipe: Recipe, folder: Path) -> Tensors:
 
 
 @torch.no_grad()
-def embed_for_wan(model: Model | Vace, folder: Path) -> torch.Tensor:
+def embed_for_wan(model: Dit | Vace, folder: Path) -> torch.Tensor:
     """(2, 512, D)"""
     from transformers import UMT5EncoderModel
 
@@ -44,7 +44,7 @@ def embed_for_wan(model: Model | Vace, folder: Path) -> torch.Tensor:
     return embedded
 
 
-def _tokens(model: Model | Vace, folder: Path, length: int) -> Any:
+def _tokens(model: Dit | Vace, folder: Path, length: int) -> Any:
     from transformers import AutoTokenizer
 
     texts = [" ".join(text.split()) for text in (model.prompt, model.negative_prompt)]

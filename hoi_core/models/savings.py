@@ -12,13 +12,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 
 from hoi_core.errors import ModelError
-from hoi_core.recipe import Model, Rendering
+from hoi_core.recipe import Dit, Rendering
 from hoi_core.store import locate, read_file
 
 HOPPER, FP8_HARDWARE = (9, 0), (8, 9)
 
 
-def apply_savings(transformer: Any, model: Model, rendering: Rendering, device: torch.device) -> None:
+def apply_savings(transformer: Any, model: Dit, rendering: Rendering, device: torch.device) -> None:
     from diffusers import FirstBlockCacheConfig, TaylorSeerCacheConfig
 
     sampling = model.sampling
@@ -39,7 +39,7 @@ def apply_savings(transformer: Any, model: Model, rendering: Rendering, device: 
         transformer.compile_repeated_blocks()
 
 
-def attention_for(model: Model, rendering: Rendering, device: torch.device, dtype: torch.dtype) -> str:
+def attention_for(model: Dit, rendering: Rendering, device: torch.device, dtype: torch.dtype) -> str:
     """diffusers' name for the backend: the recipe's, else the fastest exact one that is installed."""
     from diffusers.models.attention_dispatch import attention_backend
 

@@ -11,14 +11,14 @@ from hoi_core.media.clean_clips import write_clean_clip
 from hoi_core.media.shots import find_cuts, shots_of, split_frames
 from hoi_core.media.video import Video
 from hoi_core.preparation.items import Item, Part, Problem, Scan
-from hoi_core.preparation.stage import Stage
+from hoi_core.preparation.stage import ClipStage
 from hoi_core.store import fingerprint, locate, read_json, write_json
 from hoi_core.tracking.target import Target
 
 SCAN_VERSION = 1
 
 
-class Cut(Stage):
+class Cut(ClipStage):
     def work(self, item: Item) -> None:
         row, path, video = item.row, locate(item.row.video), None
         Target.of(item.row)  # refuses a row that says two things

@@ -13,7 +13,7 @@ from hoi_core.models.pretrained import ENCODER_PARTS, fetch
 from hoi_core.preparation.duplicates import signature_of
 from hoi_core.preparation.filters import usable_runs
 from hoi_core.preparation.items import Item
-from hoi_core.preparation.stage import Stage
+from hoi_core.preparation.stage import ClipStage
 from hoi_core.recipe import STAGES
 from hoi_core.reports.thumbnail import write_thumbnail
 from hoi_core.store import fingerprint, seed_from
@@ -24,7 +24,7 @@ from hoi_core.training.dataset import describe_shard, shard_path, thumbnail_path
 from hoi_core.training.pairs import TrainingClip, draw_pairs, encode_pair
 
 
-class Encode(Stage):
+class Encode(ClipStage):
     def work(self, item: Item) -> None:
         (part,) = item.parts
         track = Track.load(self.workspace.cache, part.track, part.frames if item.is_prompted else None)

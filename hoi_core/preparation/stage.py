@@ -27,7 +27,7 @@ class Workspace:
         return path
 
 
-class Stage(ABC):
+class ClipStage(ABC):
     """Lives as long as its actor, so that models load once. It skips what is stored already."""
 
     def __init__(self, workspace: Workspace, device: str = "cpu") -> None:

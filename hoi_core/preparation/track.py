@@ -7,14 +7,14 @@ import torch
 from hoi_core.errors import reading_input
 from hoi_core.media.video import Video
 from hoi_core.preparation.items import Item, Unusable
-from hoi_core.preparation.stage import Stage
+from hoi_core.preparation.stage import ClipStage
 from hoi_core.store import locate
 from hoi_core.tracking.target import Target
 from hoi_core.tracking.track import Track, track_path
 from hoi_core.tracking.tracker import Tracker
 
 
-class Follow(Stage):
+class Follow(ClipStage):
     def work(self, item: Item) -> None:
         """A prompt is followed on the source, so that `reenact` shares the track.
 

@@ -10,7 +10,8 @@ from upath import UPath
 from hoi_core.arrays import Frame
 from hoi_core.errors import InputError
 from hoi_core.listing import remembered_digest
-from hoi_core.media.mp4 import Sound, join_mp4, write_mp4
+from hoi_core.media.mp4 import join_mp4, write_mp4
+from hoi_core.media.sound import Sound
 from hoi_core.metrics.checks import Checker
 from hoi_core.metrics.judges import optional_dino
 from hoi_core.metrics.scores import Scores, find_dropouts

@@ -11,7 +11,6 @@ from hoi_core.layout.box_track import BoxTrack
 from hoi_core.layout.hole import margin
 from hoi_core.layout.paste import paste_back
 from hoi_core.layout.plan import Layout
-from hoi_core.layout.view import View
 from hoi_core.media.fill import convex_hull, fill_from, grow, without_holes
 from hoi_core.recipe import Hole
 
@@ -27,9 +26,7 @@ class DraftRenderer:
         return (self.draw(source, index, layout) for index, source in zip(span, frames, strict=True))
 
     def draw(self, source: Frame, index: int, layout: Layout) -> Frame:
-        x0, y0 = np.floor(layout.holes.bounds[index, :2]).astype(int).tolist()
-        x1, y1 = np.ceil(layout.holes.bounds[index, 2:]).astype(int).tolist()
-        view = View.native(x0, y0, x1 - x0, y1 - y0).within(source.shape)
+        view = layout.holes.around(index)
         old, hand = self.old[index][view.slices], self.fingers[index][view.slices]
         product = layout.product.draw(layout.boxes[index], view)
         patch = _swap(source[view.slices], old, hand, product, float(margin(self.boxes.cover[index], self.hole)))

@@ -7,12 +7,12 @@ from hoi_core.bundle import MARKER, Bundle
 from hoi_core.errors import InputError
 from hoi_core.listing import sampled_digest
 from hoi_core.recipe import STAGES, Recipe
-from hoi_core.render.order import Renderer
+from hoi_core.render.order import RendererKind
 from hoi_core.store import fingerprint, locate, require_file
 
 OF_A_DRAFT: dict[str, Any] = {"tracking": True, "hole": True, "placement": True, "rendering": {"crf"}}
 OF_WINDOWS = OF_A_DRAFT | {"views": True, "colour_anchor": True, "paste": True}
-SHAPING: dict[Renderer, dict[str, Any]] = {
+SHAPING: dict[RendererKind, dict[str, Any]] = {
     "draft": OF_A_DRAFT,
     "vace": OF_WINDOWS | {"vace": True},
     "dits": OF_WINDOWS
@@ -25,14 +25,14 @@ SHAPING: dict[Renderer, dict[str, Any]] = {
 class Model:
     name: str  # as the user gave it
     recipe: Recipe
-    renderer: Renderer
+    renderer: RendererKind
     bundle: Bundle | None  # of the DiTs
     digest: str
 
     @classmethod
     def of(cls, name: str, recipe: Recipe, bundle: Bundle | None = None) -> "Model":
         """Without a bundle, `name` is `draft` or `vace`."""
-        renderer: Renderer = "dits" if bundle else "vace" if name == "vace" else "draft"
+        renderer: RendererKind = "dits" if bundle else "vace" if name == "vace" else "draft"
         if bundle:
             bundle.check_fits(recipe)
         # Defaults are left out, so that a field that a later release adds makes no result stale.

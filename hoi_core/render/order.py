@@ -24,7 +24,7 @@ from hoi_core.store import fingerprint, locate
 from hoi_core.tracking.track import StoredMasks
 
 VERSION = 1
-Renderer: TypeAlias = Literal["dits", "vace", "draft", "source"]  # the last only makes a file that browsers play
+RendererKind: TypeAlias = Literal["dits", "vace", "draft", "source"]  # the last only makes a file that browsers play
 
 
 class Order(BaseModel):
@@ -37,7 +37,7 @@ class Order(BaseModel):
     scale: float
     rotate: float
     seed: int
-    renderer: Renderer
+    renderer: RendererKind
     model: str  # its digest
     cache: str
     work: str  # the folder under which orders keep their unfinished work

@@ -11,7 +11,7 @@ from upath import UPath
 from hoi_core.errors import InputError
 from hoi_core.listing import remove_folder
 from hoi_core.machine import best_device
-from hoi_core.media.mp4 import Sound
+from hoi_core.media.sound import Sound
 from hoi_core.media.tables import ProductRow, VideoRow
 from hoi_core.media.video import Video
 from hoi_core.progress import progress

@@ -13,7 +13,7 @@ from upath import UPath
 from hoi_core.listing import REQUESTS_AT_ONCE, files_under, remove_partial_files
 from hoi_core.media.tables import ProductRow, Scale, Seed, VideoRow
 from hoi_core.metrics.scores import Scores
-from hoi_core.render.order import Renderer
+from hoi_core.render.order import RendererKind
 from hoi_core.service.settings import Settings
 from hoi_core.store import read_json, write_json
 from hoi_core.tracking.target import Box
@@ -67,7 +67,7 @@ class Job(BaseModel):
     created_at: datetime
     finished_at: datetime | None = None
     expires_at: datetime | None = None
-    renderer: Renderer | None = None
+    renderer: RendererKind | None = None
     model_digest: str | None = None
     frames: int | None = None
     gpu_seconds: float | None = None

@@ -13,7 +13,7 @@ from hoi_core.progress import interruptible
 from hoi_core.render.chunks import Outcome, edited, encode_chunk, joined
 from hoi_core.render.inputs import Inputs
 from hoi_core.render.model import Model
-from hoi_core.render.order import VERSION, Desk, Order, Renderer, Tasks, chunks_of
+from hoi_core.render.order import VERSION, Desk, Order, RendererKind, Tasks, chunks_of
 from hoi_core.render.steps import Step
 from hoi_core.render.windows import WindowWorker
 from hoi_core.service.jobs import JobFiles, StoredJob
@@ -59,7 +59,7 @@ class Preparer:
     def prepare(self, job: StoredJob) -> Todo:
         inputs, kind, recipe = self._inputs, job.request.kind, self._model.recipe
         model = Model.of("draft", recipe) if kind in ("draft", "source") else self._model
-        renderer: Renderer = "source" if kind == "source" else model.renderer
+        renderer: RendererKind = "source" if kind == "source" else model.renderer
         with reading_input():
             video, product = inputs.name_video(job.video, renderer == "draft"), inputs.name_product(job.product)
         inputs.prepare_product(job.product, product)

@@ -16,7 +16,7 @@ SKIN_TONES = np.array([(250, 212, 188), (236, 184, 150), (205, 148, 108), (158, 
 
 
 @dataclass(frozen=True)
-class Part:
+class HandPart:
     """Chains of joints that melt into one rounded shape."""
 
     chains: list[list[Joint]]
@@ -41,7 +41,7 @@ class Hand:
         arm_angle = rng.uniform(0.75, 1.2) if wraps else rng.uniform(-0.1, 0.35)
         return cls(skin, rng.uniform(0.1, 0.5) + rng.uniform(0, 0.4, 3), wraps, arm_angle, rng.uniform(0.94, 1.06))
 
-    def pose(self, edge: Callable[[float], float], flex: Array, tilt: float) -> tuple[list[Part], list[Part]]:
+    def pose(self, edge: Callable[[float], float], flex: Array, tilt: float) -> tuple[list[HandPart], list[HandPart]]:
         """The parts behind the product and in front of it, back to front.
 
         `edge(y)` is the product's half width, `flex` (5,) bends each digit, and the wrist gives against `tilt`.
@@ -55,28 +55,30 @@ class Hand:
 
         forearm = [arm(0, 0.185), arm(1.1, 0.245)]
         behind, in_front = (self._wrap if self.wraps else self._cross)(edge, flex, forearm)
-        cuff = Part([[arm(1.02, 0.27), arm(1.2, 0.28)]], self.sleeve * 0.8)
-        return behind, [*in_front, cuff, Part([[arm(1.22, 0.31), arm(5, 0.45)]], self.sleeve)]
+        cuff = HandPart([[arm(1.02, 0.27), arm(1.2, 0.28)]], self.sleeve * 0.8)
+        return behind, [*in_front, cuff, HandPart([[arm(1.22, 0.31), arm(5, 0.45)]], self.sleeve)]
 
-    def _wrap(self, edge: Callable[[float], float], flex: Array, forearm: list[Joint]) -> tuple[list[Part], list[Part]]:
+    def _wrap(
+        self, edge: Callable[[float], float], flex: Array, forearm: list[Joint]
+    ) -> tuple[list[HandPart], list[HandPart]]:
         behind, tips = [], []
         for y, curl, thickness, bend in zip(
             (0.34, 0.19, 0.03, -0.13), (0.08, 0.13, 0.15, 0.11), (0.066, 0.074, 0.078, 0.075), flex[:4], strict=True
         ):
             radius, far = thickness * self.girth, -edge(y)
             knuckle = (far - 0.045, y - 0.02, radius * 1.05)
-            behind.append(Part([[(0.35, 0.2 + 0.6 * y, 0.1), knuckle]], self.skin * 0.8))
+            behind.append(HandPart([[(0.35, 0.2 + 0.6 * y, 0.1), knuckle]], self.skin * 0.8))
             tips += self._digit([knuckle, (far + curl + 0.03 * bend, y + 0.025, radius * 0.88)])
-        behind.append(Part([[(0.28, 0.24, 0.22), (0.52, 0.4, 0.22), forearm[0]]], self.skin * 0.82, 0.03))
+        behind.append(HandPart([[(0.28, 0.24, 0.22), (0.52, 0.4, 0.22), forearm[0]]], self.skin * 0.82, 0.03))
 
         near = edge(0)
         thumb = [(0.57, 0.3, 0.165), (0.27 + 0.5 * near, 0.05, 0.1), (near - 0.1, -0.1 + 0.04 * flex[4], 0.078)]
-        heel = Part([forearm, [forearm[0], thumb[0]], thumb], self.skin, 0.025)
+        heel = HandPart([forearm, [forearm[0], thumb[0]], thumb], self.skin, 0.025)
         return behind, [*tips, heel, self._nail(thumb)]
 
     def _cross(
         self, edge: Callable[[float], float], flex: Array, forearm: list[Joint]
-    ) -> tuple[list[Part], list[Part]]:
+    ) -> tuple[list[HandPart], list[HandPart]]:
         thumb = [(0.85, 0.12, 0.15), (0.6, -0.17, 0.095), (edge(-0.3) - 0.04, -0.3 + 0.02 * flex[4], 0.078)]
         fingers, nails, palm = [], [], []
         for y, length, thickness, bend in zip(
@@ -93,14 +95,17 @@ class Hand:
             fingers.append(digit)
             nails.append(self._nail(digit))
             palm.append([knuckle, (1.0, 0.12 + 0.4 * root, 0.12)])
-        return [Part([thumb], self.skin * 0.88, 0.02)], [Part([forearm, *palm, *fingers], self.skin, 0.012), *nails]
+        return [HandPart([thumb], self.skin * 0.88, 0.02)], [
+            HandPart([forearm, *palm, *fingers], self.skin, 0.012),
+            *nails,
+        ]
 
-    def _digit(self, joints: list[Joint]) -> list[Part]:
-        return [Part([joints], self.skin), self._nail(joints)]
+    def _digit(self, joints: list[Joint]) -> list[HandPart]:
+        return [HandPart([joints], self.skin), self._nail(joints)]
 
-    def _nail(self, joints: list[Joint]) -> Part:
+    def _nail(self, joints: list[Joint]) -> HandPart:
         before, tip = np.array(joints[-2][:2]), np.array(joints[-1][:2])
         direction, radius = (tip - before) / np.linalg.norm(tip - before), joints[-1][2]
         (x0, y0), (x1, y1) = tip - 0.25 * radius * direction, tip + 0.25 * radius * direction
         colour = 0.65 * self.skin + 0.35 * np.array([1, 0.86, 0.85])
-        return Part([[(x0, y0, 0.52 * radius), (x1, y1, 0.56 * radius)]], colour, is_flat=True)
+        return HandPart([[(x0, y0, 0.52 * radius), (x1, y1, 0.56 * radius)]], colour, is_flat=True)

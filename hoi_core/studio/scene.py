@@ -12,7 +12,7 @@ from hoi_core.layout.plan import with_aspect
 from hoi_core.layout.product import Product
 from hoi_core.layout.view import View
 from hoi_core.studio.backdrops import make_backdrop
-from hoi_core.studio.hand import Hand, Part
+from hoi_core.studio.hand import Hand, HandPart
 
 FPS = 24
 
@@ -71,7 +71,7 @@ class Scene:
             hand = np.maximum(fingers, solid * (1 - drawn[..., 3]))
             yield Shot(frame, drawn[..., 3] * (1 - fingers) > 0.5, fingers > 0.5, hand > 0.5)
 
-    def _paint(self, image: Array, coverage: Array, part: Part, grip: Boxes, shaded: Array) -> None:
+    def _paint(self, image: Array, coverage: Array, part: HandPart, grip: Boxes, shaded: Array) -> None:
         """Draws `part` on `image` and into `coverage`; it casts a contact shadow where `shaded` (H, W) is 1."""
         unit = grip[2]
         bones = np.array([pair for chain in part.chains for pair in pairwise(chain)])  # (K, 2, 3)

@@ -45,7 +45,7 @@ class StudioSwap:
 
 
 @dataclass(frozen=True)
-class Scores:
+class SwapScores:
     """PSNR in dB against the true video: means over the swaps."""
 
     swaps: int
@@ -63,7 +63,7 @@ class _DecodedCondition(DitRenderer):
         return given["condition"]
 
 
-def score(renderer: DitRenderer, swaps: int = 16, frames: int = 17) -> Scores:
+def score(renderer: DitRenderer, swaps: int = 16, frames: int = 17) -> SwapScores:
     floor = _DecodedCondition(copy(renderer.conditioner), renderer.denoisers, renderer.seed)
     on_grey = renderer.recipe.hole.model_copy(update={"fill": "grey"})
     floor.conditioner.recipe = renderer.recipe.model_copy(update={"hole": on_grey})
@@ -86,4 +86,4 @@ def score(renderer: DitRenderer, swaps: int = 16, frames: int = 17) -> Scores:
             (misled, on_product),
         )
         figures.append([psnr(video, truth, where) for video, where in comparisons])
-    return Scores(swaps, frames, *map(fmean, zip(*figures, strict=True)))
+    return SwapScores(swaps, frames, *map(fmean, zip(*figures, strict=True)))

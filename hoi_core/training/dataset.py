@@ -21,7 +21,7 @@ from hoi_core.models.pretrained import ENCODER_PARTS, fetch
 from hoi_core.recipe import STAGES, Recipe, Stage, differences
 from hoi_core.store import content_digest, fingerprint, locate, read_json, staged, write_json
 from hoi_core.training.manifest import Manifest, Split
-from hoi_core.training.pairs import Pair
+from hoi_core.training.pairs import TrainingPair
 
 VERSION = 1
 SCHEMA = pa.schema(
@@ -104,7 +104,7 @@ def stored_shards(root: UPath) -> set[str]:
     return {name.removesuffix(".parquet") for name in files_under(root / "shards")}
 
 
-def write_shard(path: UPath, pairs: Iterable[Pair], signature: str) -> None:
+def write_shard(path: UPath, pairs: Iterable[TrainingPair], signature: str) -> None:
     """A row group for each pair, so that one can be read alone."""
     with (
         staged(path) as partial,

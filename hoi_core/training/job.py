@@ -19,7 +19,7 @@ VERSION = 1
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingJob:
     stage: Stage
     recipe: Recipe
     dataset: UPath
@@ -41,7 +41,7 @@ def read_pin(folder: UPath) -> dict[str, Any] | None:
     return read_json(folder / "run.json", "run", VERSION) if (folder / "run.json").exists() else None
 
 
-def write_pin(job: Job) -> None:
+def write_pin(job: TrainingJob) -> None:
     pin = {"run_id": job.run_id, "dataset_version": job.dataset_version, "init": job.init and str(job.init)}
     write_json(job.folder / "run.json", {"version": VERSION, **pin, "recipe": job.recipe.model_dump(mode="json")})
 

@@ -23,10 +23,10 @@ from hoi_core.training.cost import peak_flops, step_flops
 from hoi_core.training.dataset import Dataset
 from hoi_core.training.engine import Engine, build_trainable, compute_dtype
 from hoi_core.training.fsdp2 import Fsdp2Engine
-from hoi_core.training.job import Job, origin_of
+from hoi_core.training.job import TrainingJob, origin_of
 from hoi_core.training.meter import Meter
 from hoi_core.training.muon import Muon
-from hoi_core.training.order import MicroBatch, Order, share_of
+from hoi_core.training.order import MicroBatch, SampleOrder, share_of
 from hoi_core.training.state import State
 from hoi_core.training.zero3 import Zero3Engine
 
@@ -49,18 +49,18 @@ def learning_rate(settings: Training, step: int) -> float:
     return settings.learning_rate * min(rising, 1, falling)
 
 
-def train(job: Job, device: torch.device, report: Callable[[Report], None]) -> None:
+def train(job: TrainingJob, device: torch.device, report: Callable[[Report], None]) -> None:
     """Trains to the last step, from the latest checkpoint if there is one. Only rank 0 reports."""
     _Trainer(job, device).run(report if dist.get_rank() == 0 else lambda _: None)
 
 
 class _Trainer:
-    def __init__(self, job: Job, device: torch.device) -> None:
+    def __init__(self, job: TrainingJob, device: torch.device) -> None:
         self.job, self.device = job, device
         stage, recipe, cluster = job.stage, job.recipe, job.recipe.cluster
         self.settings = recipe.model_of(stage).training
         self.dataset = Dataset(job.dataset, job.dataset_version)
-        self.order = Order(self.dataset.samples("train"), self.settings.batch, seed_from(recipe.seed, stage))
+        self.order = SampleOrder(self.dataset.samples("train"), self.settings.batch, seed_from(recipe.seed, stage))
         self.replica, self.replicas = dist.get_rank() // cluster.ulysses, dist.get_world_size() // cluster.ulysses
 
         checkpoint = Checkpoint.latest(job.folder)

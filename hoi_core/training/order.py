@@ -17,7 +17,7 @@ class MicroBatch:
     counts: bool  # false for filler, which keeps a rank in step with the others and adds nothing to the loss
 
 
-class Order:
+class SampleOrder:
     """Each step's samples share a bucket, so every rank has the same amount of work."""
 
     def __init__(self, samples: list[Sample], batch: int, seed: int) -> None:

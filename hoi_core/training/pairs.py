@@ -39,7 +39,7 @@ class Draw:
 
 
 @dataclass(frozen=True)
-class Pair:
+class TrainingPair:
     first_frame: int
     variant: int
     bucket: tuple[int, int]
@@ -64,7 +64,7 @@ def draw_pairs(clip: TrainingClip, recipe: Recipe, seed: int) -> Iterator[Draw]:
                 yield Draw(window, variant, view, layout, int(rng.integers(1 << 60)))
 
 
-def encode_pair(clip: TrainingClip, draw: Draw, conditioner: Conditioner) -> Pair:
+def encode_pair(clip: TrainingClip, draw: Draw, conditioner: Conditioner) -> TrainingPair:
     crops = np.stack([draw.view.crop(frame) for frame in clip.read(draw.frames)])
     window = Window.seen(crops, list(draw.frames), draw.layout, draw.view, conditioner.recipe.hole)
     rng = np.random.default_rng(draw.seed)
@@ -75,7 +75,7 @@ def encode_pair(clip: TrainingClip, draw: Draw, conditioner: Conditioner) -> Pai
         "keyframe": conditioner.keyframe(window, draw.layout.product, with_answer=True),
         "video": conditioner.video(window, key_frame if is_opened else None, with_answer=True),
     }
-    return Pair(draw.frames.start, draw.variant, draw.view.size, tensors)
+    return TrainingPair(draw.frames.start, draw.variant, draw.view.size, tensors)
 
 
 def _tinted(product: Product, settings: Pairs, rng: np.random.Generator) -> Product:

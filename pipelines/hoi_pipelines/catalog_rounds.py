@@ -14,7 +14,7 @@ from typing import Any
 from hoi_core.catalog.estimate import Estimate
 from hoi_core.catalog.plan import Entry, Plan
 from hoi_core.catalog.results import write_results
-from hoi_core.catalog.stages import Encode, Prepare, Preparing, Render, Rendering
+from hoi_core.catalog.stages import EncodeChunks, Prepare, Render, ToPrepare, ToRender
 from hoi_core.catalog.summary import in_words
 from hoi_core.errors import RunFailed
 from hoi_core.listing import files_under
@@ -88,8 +88,8 @@ class Rounds:
         for entry in self._open.values():
             video, product = entry.pair.video, entry.pair.product
             for message in (
-                Preparing(name=f"video {video.id}", video=(video, plan.video_keys[video.id])),
-                Preparing(name=f"product {product.id}", product=(product, plan.product_keys[product.id])),
+                ToPrepare(name=f"video {video.id}", video=(video, plan.video_keys[video.id])),
+                ToPrepare(name=f"product {product.id}", product=(product, plan.product_keys[product.id])),
             ):
                 needing[message.name].append(entry)
                 wanted[message.name] = message
@@ -108,8 +108,8 @@ class Rounds:
                     entry.reason = message.reason
         return not waiting
 
-    def _waves(self) -> Iterator[list[Rendering]]:
-        plan, wave = self.plan, list[Rendering]()
+    def _waves(self) -> Iterator[list[ToRender]]:
+        plan, wave = self.plan, list[ToRender]()
         pieces = cache(lambda keys: pieces_of(plan.inputs.prepared.survey(keys).boxes))
         for name, entry in list(self._open.items()):
             assert entry.origin
@@ -118,14 +118,14 @@ class Rounds:
                 wave = []
             order = plan.order(entry.pair)
             for piece in pieces(order.video):
-                message = Rendering(name=name, order=order, origin=entry.origin, piece=(piece.start, piece.stop))
+                message = ToRender(name=name, order=order, origin=entry.origin, piece=(piece.start, piece.stop))
                 wave += [message] if self.model.denoises else message.in_parts(chunks_of(piece, self.model.recipe))
         yield wave
 
-    def _render(self, wave: list[Rendering], commons: RayCommons) -> Iterator[str | None]:
+    def _render(self, wave: list[ToRender], commons: RayCommons) -> Iterator[str | None]:
         model, folder, pools = self.model, self.plan.folder, self._pools()
         encoders = pools["encode"] if model.denoises else pools["encode"].at_most(len(wave))
-        stages: list[tuple[Any, Pool]] = [(partial(Encode, model, folder, commons), encoders)]
+        stages: list[tuple[Any, Pool]] = [(partial(EncodeChunks, model, folder, commons), encoders)]
         if model.denoises:
             renderers = pools["render"].at_most(len(wave))
             stages.insert(0, (partial(Render, model, folder, commons, renderers.share.device), renderers))

@@ -106,7 +106,8 @@ def _check_versions(nodes: dict[str, _Node]) -> Iterator[Check]:
 
 def _check_gpus(nodes: dict[str, _Node]) -> Iterator[Check]:
     lacking, cramped = {}, {}
-    for name, (machine, offered, *_) in nodes.items():
+    for name, node in nodes.items():
+        machine, offered = node.machine, node.offered_gpus
         if len(machine.gpus) < offered:
             lacking[name] = f"Ray offers {offered}, but torch can use {len(machine.gpus)}"
         if offered and machine.shared_memory and machine.shared_memory < LEAST_SHARED_MEMORY:

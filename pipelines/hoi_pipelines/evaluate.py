@@ -16,7 +16,7 @@ from hoi_core.errors import MOST_REASONS_PRINTED, RunFailed
 from hoi_core.evaluation.card import Card
 from hoi_core.evaluation.cases import Case, find_results
 from hoi_core.evaluation.report import Findings
-from hoi_core.evaluation.stages import STATE, Gather, Gathering, Score, Scoring
+from hoi_core.evaluation.stages import STATE, Gather, Score, ToGather, ToScore
 from hoi_core.evaluation.summary import Judged, rank_products, summarise
 from hoi_core.lease import lease
 from hoi_core.progress import progress
@@ -87,9 +87,9 @@ def _gather(job: Evaluation, judged: list[Judged]) -> list[Judged]:
     for case in sorted(job.cases, key=lambda case: case.task == "self"):
         video, product = case.pair.video, case.pair.product
         own = product if case.task == "self" else None
-        messages[f"video {video.id}"] = Gathering(name=f"video {video.id}", video=video, product=own)
+        messages[f"video {video.id}"] = ToGather(name=f"video {video.id}", video=video, product=own)
         if not own:
-            messages[f"product {product.id}"] = Gathering(name=f"product {product.id}", product=product)
+            messages[f"product {product.id}"] = ToGather(name=f"product {product.id}", product=product)
     log.info("tracking and cutting out %d inputs, unless the cache has them", len(messages))
     stage = partial(Gather, job.recipe, job.cache, job.out)
     ended = _through(list(messages.values()), stage, job.recipe, "tracking and cutting out")
@@ -121,7 +121,7 @@ def _collect_videos(job: Evaluation, role: str, method: Model | UPath, judged: l
 def _score(job: Evaluation, judged: list[Judged]) -> dict[str, str]:
     """Fills in the cards. Returns why each judge that a worker lacked is missing."""
     log.info("scoring %d videos", sum(len(one.videos) for one in judged))
-    messages = [Scoring(name=one.case.name, case=one.case, videos=one.videos) for one in judged]
+    messages = [ToScore(name=one.case.name, case=one.case, videos=one.videos) for one in judged]
     ended = _through(messages, partial(Score, job.recipe, job.cache, job.out, job.frames), job.recipe, "scoring")
     missing: dict[str, str] = {}
     for one in judged:

@@ -7,7 +7,7 @@ from typing import Any
 
 from hoi_core.errors import InputError, RunFailed, is_systemic
 from hoi_core.preparation.items import Item, Problem
-from hoi_core.preparation.stage import Stage, Workspace
+from hoi_core.preparation.stage import ClipStage, Workspace
 from hoi_pipelines.pools import Pool
 from hoi_pipelines.streaming import CRASHED, counted_try, flow
 
@@ -16,7 +16,7 @@ PARCELS_AN_ACTOR = 16  # at the least, so that all finish together
 
 
 def stream(
-    items: list[Item], sizes: list[int], stages: list[tuple[type[Stage], Pool]], workspace: Workspace, run: str
+    items: list[Item], sizes: list[int], stages: list[tuple[type[ClipStage], Pool]], workspace: Workspace, run: str
 ) -> Iterator[Item]:
     """What the last stage hands on, in any order; a dead actor's parcel is missing. `sizes` are the items' bytes."""
     most = min(max(len(items) // (PARCELS_AN_ACTOR * max(pool.count for _, pool in stages)), 1), PARCEL_ITEMS)
@@ -33,7 +33,7 @@ def _unpacked(content: dict[str, Any]) -> list[Item]:
 
 
 class _Actor:
-    def __init__(self, stage: type[Stage], workspace: Workspace, device: str, run: str) -> None:
+    def __init__(self, stage: type[ClipStage], workspace: Workspace, device: str, run: str) -> None:
         self.stage, self.run = stage(workspace, device), run
 
     def __call__(self, parcel: str) -> list[str]:

@@ -9,7 +9,7 @@ from hoi_core.errors import InputError
 from hoi_core.recipe import Actors, Recipe
 
 log = logging.getLogger(__name__)
-STAGES = ("track", "encode", "cut")  # the last takes the CPUs that the others leave
+PREPARE_STAGES = ("track", "encode", "cut")  # the last takes the CPUs that the others leave
 # Which stage is the slow one depends on the footage, so they share the hardware and none of it waits.
 CPU_SHARE = 0.33  # without GPUs, each core holds one actor of every stage
 GPU_SHARE = 0.5  # SAM with a detector, and the VAEs, are small beside an H100's memory
@@ -51,7 +51,7 @@ def plan_pools(
     recipe: Recipe, most_useful: dict[str, int], nodes: list[dict[str, float]], can_grow: Callable[[], bool]
 ) -> dict[str, Pool]:
     """For `prepare`. Its stages all run at once, so each needs at least one actor."""
-    shares = {stage: share_of(stage, recipe) for stage in STAGES}
+    shares = {stage: share_of(stage, recipe) for stage in PREPARE_STAGES}
     on_gpus = any(share.gpus for share in shares.values())
     units = max(int(sum(node.get("GPU" if on_gpus else "CPU", 0) for node in nodes)), 1)
 
@@ -59,16 +59,16 @@ def plan_pools(
         each = CUTTERS_A_GPU if on_gpus and not shares[stage].gpus else 1
         return min(getattr(recipe.preparation, stage).count or each * units, most_useful[stage])
 
-    counts = _hand_out({stage: Pool(shares[stage], wanted(stage, units)) for stage in STAGES}, nodes)
-    full = {stage: max(wanted(stage, max(units, recipe.cluster.workers)), 1) for stage in STAGES}
+    counts = _hand_out({stage: Pool(shares[stage], wanted(stage, units)) for stage in PREPARE_STAGES}, nodes)
+    full = {stage: max(wanted(stage, max(units, recipe.cluster.workers)), 1) for stage in PREPARE_STAGES}
     is_short = (
         not all(counts.values())
         or units < recipe.cluster.workers
-        or any(getattr(recipe.preparation, stage).count and counts[stage] < full[stage] for stage in STAGES)
+        or any(getattr(recipe.preparation, stage).count and counts[stage] < full[stage] for stage in PREPARE_STAGES)
     )
     if is_short and can_grow():
         log.info("the autoscaler is asked for more nodes; work starts as they come")
-        return {stage: Pool(shares[stage], full[stage]) for stage in STAGES}
+        return {stage: Pool(shares[stage], full[stage]) for stage in PREPARE_STAGES}
     return _if_all_fit(shares, counts, "cluster.gpu and preparation")
 
 

@@ -13,7 +13,7 @@ from hoi_core.models.architecture import config_of
 from hoi_core.recipe import Recipe, Stage
 from hoi_core.training.checkpoint import PROMPTS, Checkpoint
 from hoi_core.training.dataset import Dataset
-from hoi_core.training.job import Job, check_pin, check_ulysses, prepare_origin, read_pin, write_pin
+from hoi_core.training.job import TrainingJob, check_pin, check_ulysses, prepare_origin, read_pin, write_pin
 from hoi_core.training.order import busy_share
 from hoi_pipelines.experiments import Run
 from hoi_pipelines.resources import require, slots, worker_resources
@@ -81,7 +81,9 @@ def _announce(stage: Stage, recipe: Recipe, dataset: Dataset) -> None:
         log.info("%s: fine-tuning %s, licence: %s", stage, base.model, base.licence)
 
 
-def _start(stage: Stage, recipe: Recipe, dataset: Dataset, folder: UPath, init: UPath | None) -> tuple[Job, Run]:
+def _start(
+    stage: Stage, recipe: Recipe, dataset: Dataset, folder: UPath, init: UPath | None
+) -> tuple[TrainingJob, Run]:
     pin = read_pin(folder)
     if not (pin and (folder / PROMPTS).exists()):
         if recipe.model_of(stage).base:  # on a worker's node, which has the memory and keeps the download
@@ -98,6 +100,6 @@ def _start(stage: Stage, recipe: Recipe, dataset: Dataset, folder: UPath, init: 
         log.warning("%s: this MLflow has no run %s, so a new one continues it", stage, pin["run_id"])
         tags["continues"] = pin["run_id"]
     run = run or Run.create(f"{folder.parent.name}/{stage}", stage, recipe, tags)
-    job = Job(stage, recipe, dataset.root, dataset.version, folder, init, run.id)
+    job = TrainingJob(stage, recipe, dataset.root, dataset.version, folder, init, run.id)
     write_pin(job)
     return job, run

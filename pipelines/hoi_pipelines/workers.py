@@ -18,7 +18,7 @@ from ray.util.queue import Empty, Queue
 from hoi_core.errors import RunFailed
 from hoi_core.progress import bar
 from hoi_core.training import loop
-from hoi_core.training.job import Job
+from hoi_core.training.job import TrainingJob
 from hoi_pipelines.experiments import Run
 from hoi_pipelines.rendezvous import OneMachineConfig
 from hoi_pipelines.resources import is_on_one_machine, slots, worker_resources
@@ -29,7 +29,7 @@ LOST_NODE = (
 )
 
 
-def supervise(jobs: list[tuple[Job, Run]]) -> None:
+def supervise(jobs: list[tuple[TrainingJob, Run]]) -> None:
     """Runs the jobs side by side, logging their reports until each has ended."""
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}  # it must outlive any worker's node
     queue = Queue(actor_options={"num_cpus": 0, "label_selector": here})
@@ -70,7 +70,7 @@ def supervise(jobs: list[tuple[Job, Run]]) -> None:
         raise RunFailed("\n".join(failures))
 
 
-def _log(job: Job, run: Run, report: loop.Report) -> None:
+def _log(job: TrainingJob, run: Run, report: loop.Report) -> None:
     shown = ("loss", "validation_loss", "tokens_per_second", "mfu")
     if figures := [f"{name.replace('_', ' ')} {report.metrics[name]:.4g}" for name in shown if name in report.metrics]:
         log.info(
@@ -83,7 +83,7 @@ def _log(job: Job, run: Run, report: loop.Report) -> None:
     run.log(report)
 
 
-def _fit(job: Job, queue: Queue) -> None:
+def _fit(job: TrainingJob, queue: Queue) -> None:
     """Ends by sending what went wrong, or an empty text."""
     cluster, is_local = job.recipe.cluster, isinstance(job.folder, Path)
     try:
@@ -106,7 +106,7 @@ def _fit(job: Job, queue: Queue) -> None:
             queue.put((job.stage, str(error) or repr(error)))
 
 
-def _work(job: Job, queue: Queue) -> None:
+def _work(job: TrainingJob, queue: Queue) -> None:
     # Checkpoints are agreed over gloo, which would go by the host's name; on Debian that resolves to loopback.
     node_address = ray.util.get_node_ip_address()
     for interface, addresses in psutil.net_if_addrs().items():
