@@ -1,5 +1,5 @@
 # For `ray up`, on AWS. It makes Ray's token and copies it to every node.
-# Fill in the image, the AMI, the instance profile and MLflow's address.
+# Fill in the image, the AMI, the instance profiles and MLflow's address.
 cluster_name: idit-hoi
 max_workers: 8
 idle_timeout_minutes: 10
@@ -19,6 +19,10 @@ docker:
     - --env MLFLOW_TRACKING_URI=http://mlflow.example.com:5000
     - --env HF_TOKEN_PATH=/home/hoi/hf_token
 
+# A private registry needs a login on every node. For ECR:
+# initialization_commands:
+#   - aws ecr get-login-password | docker login --username AWS --password-stdin ACCOUNT.dkr.ecr.us-east-1.amazonaws.com
+
 # Your hub token, as `hf auth login` stores it.
 file_mounts:
   ~/hf_token: ~/.cache/huggingface/token
@@ -30,10 +34,11 @@ available_node_types:
     node_config:
       <<: &machine
         ImageId: ami-00000000000000000  # Ubuntu with Docker, NVIDIA's driver and its container toolkit
-        IamInstanceProfile: {Name: idit-hoi}  # may write to your bucket and, on the head, start instances
+        IamInstanceProfile: {Name: idit-hoi-worker}  # may pull the image and write to your bucket
         BlockDeviceMappings:
           - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 1000, VolumeType: gp3}}
       InstanceType: m6i.2xlarge
+      IamInstanceProfile: {Name: idit-hoi-head}  # may also run instances, with iam:PassRole for the workers' role
   gpu:
     max_workers: 4
     resources: {CPU: 192, GPU: 8}

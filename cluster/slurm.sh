@@ -32,34 +32,38 @@ requeue() {
     exit 1
 }
 
-# Runs `ray start` on some nodes until the job ends. Its own words go to a second log.
+# Runs `ray start` on some nodes until the job ends, and returns when the cluster has $total nodes.
 start_ray() {
-    local count=$1 where=$2
-    shift 2
+    local count=$1 total=$2 where=$3 log=slurm-$SLURM_JOB_ID-ray.out
+    shift 3
     srun --nodes="$count" --ntasks="$count" "$where" --cpu-bind=none --kill-on-bad-exit \
-        --output="slurm-$SLURM_JOB_ID-ray.out" --open-mode=append ray start --block "$@" &
+        --output="$log" --open-mode=append ray start --block "$@" &
+    timeout 600 python -c "$AWAIT_NODES" "$head_ip" "$port" "$total" $! && return
+    echo "Ray did not start. $log ends:" >&2
+    tail "$log" >&2
+    exit 1
 }
 
-await_nodes() {
-    timeout 600 python - "$head_ip:$port" "$1" <<'PYTHON' || requeue "Ray did not start"
+AWAIT_NODES='
 import socket, sys, time
-import ray
+import psutil, ray
 
-address, count = sys.argv[1], int(sys.argv[2])
-host, port = address.rsplit(":", 1)
-while socket.socket().connect_ex((host, int(port))):
-    time.sleep(1)
-ray.init(address, logging_level="ERROR")
-while sum(node["Alive"] for node in ray.nodes()) < count:
-    time.sleep(1)
-PYTHON
-}
+host, port, total, srun = sys.argv[1], *map(int, sys.argv[2:])
 
-start_ray 1 --nodelist="$SLURMD_NODENAME" --head --node-ip-address="$head_ip" --port="$port" --include-dashboard=false
-await_nodes 1
+def wait_until(condition):
+    while not condition():
+        if not psutil.pid_exists(srun):
+            sys.exit(1)
+        time.sleep(1)
+
+wait_until(lambda: socket.socket().connect_ex((host, port)) == 0)
+ray.init(f"{host}:{port}", logging_level="ERROR")
+wait_until(lambda: sum(node["Alive"] for node in ray.nodes()) >= total)
+'
+
+start_ray 1 1 --nodelist="$SLURMD_NODENAME" --head --node-ip-address="$head_ip" --port="$port" --include-dashboard=false
 if ((SLURM_JOB_NUM_NODES > 1)); then
-    start_ray $((SLURM_JOB_NUM_NODES - 1)) --exclude="$SLURMD_NODENAME" --address="$head_ip:$port"
-    await_nodes "$SLURM_JOB_NUM_NODES"
+    start_ray $((SLURM_JOB_NUM_NODES - 1)) "$SLURM_JOB_NUM_NODES" --exclude="$SLURMD_NODENAME" --address="$head_ip:$port"
 fi
 
 cause="a Ray node was lost"
@@ -69,7 +73,7 @@ command_id=$!
 status=0
 wait -n || status=$?
 if kill "$command_id" 2>/dev/null; then # still running, so the signal or a node's end woke us
-    wait "$command_id" || requeue "$cause"
-    status=0
+    wait "$command_id" || true
+    requeue "$cause"
 fi
 exit "$status"

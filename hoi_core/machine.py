@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE, "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE}
+JOB_UPLOADS = "/runtime_resources/working_dir_files/"  # where a node keeps its copy of a Ray job's --working-dir
 # Nodes exchange these libraries' objects, or must compute alike with them.
 PACKAGES = ("idit-hoi", "ray", "torch", "diffusers", "transformers", "peft", "av", "pyarrow", "pydantic", "fsspec")
 

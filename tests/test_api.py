@@ -9,12 +9,14 @@ import sys
 from contextlib import suppress
 
 import pytest
+from ruamel.yaml import YAML
+from upath import UPath
 
 from hoi_jobs import api
 from hoi_jobs.cli import main
 from hoi_jobs.naming import open_recipe
 from shop import as_arguments, pixels_of, write_photo, write_source
-from support import command_line, recipe_of
+from support import QUICK, command_line, example, recipe_of
 
 
 @pytest.fixture
@@ -48,6 +50,7 @@ def test_overrides_keep_their_types_and_text():
         ({"scale": 0}, "--scale: Input should be greater"),
         ({"rotate": float("nan")}, "--rotate: Input should be a finite"),
         ({"product": 7}, "needs a path, a URL or a name, not int"),
+        ({"out": UPath("s3://team/a.mp4", key="mine")}, "storage options would not reach"),
         ({"overrides": "seed=1"}, "--set: "),
         ({"box": (1, 2, 30, 40)}, "at most one of"),
         ({"out": "/tmp/ray/session/runtime_resources/working_dir_files/_ray_pkg_1/a.mp4"}, "copy of --working-dir"),
@@ -87,6 +90,16 @@ def test_an_import_changes_no_variable_and_loads_nothing_heavy():
     )
     bare = {"PATH": os.environ["PATH"]}
     assert subprocess.check_output([sys.executable, "-c", script], env=bare, text=True) == "True set()\n"
+
+
+@pytest.mark.full
+def test_the_manuals_example_runs(clips, folder, monkeypatch):
+    clips.parent.copy(folder / "work")
+    write_photo(folder / "work" / "photos" / "tea.png")
+    YAML().dump(recipe_of("small", *QUICK).model_dump(mode="json"), folder / "work" / "quick.yaml")
+    script = example("scripts.md", "python").replace('"small"', '"quick.yaml"')
+    monkeypatch.setenv("HOI_HOME", str(folder / "home"))
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=folder / "work", text=True).startswith("2 done")
 
 
 def test_a_terminal_gets_bars(words):

@@ -30,9 +30,10 @@ def train(dataset, folder):
     return command_line("train", dataset.root, "--out", folder / "run", "--stage", "video")
 
 
-def test_a_fixed_cluster_refuses_too_many_workers(train, folder):
+@pytest.mark.parametrize("like_kuberay", [pytest.param("0", marks=pytest.mark.full), "1"])
+def test_a_fixed_cluster_refuses_too_many_workers(train, folder, like_kuberay):
     with local_cluster() as nodes:
-        nodes.start_head()
+        nodes.start_head(RAY_enable_autoscaler_v2=like_kuberay)
         refused = subprocess.run(train, env=nodes.environment, capture_output=True, text=True, timeout=300)
         assert refused.returncode == 2
         assert refused.stderr.endswith("asks Ray for 2 workers with 1 CPU each, but it has room for 1\n")

@@ -4,9 +4,12 @@ import json
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import Mock
 
 import pytest
 
+from hoi_core.store import locate
+from hoi_pipelines import shared_paths
 from nodes import free_port, local_cluster
 from shop import write_photo
 from support import QUICK, as_flags, command_line, hoi, prepare_here, recipe_of
@@ -122,3 +125,21 @@ def test_every_job_refuses_what_only_the_driver_sees(cluster, clips, bundle, fol
         (folder, ["serve", "--model", "draft", "--store", f"{own}/store"], f"does not share {own}/store"),
     ]:
         assert cause in refusal(cluster, cwd, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "grows", "path", "is_refused"),
+    [
+        (["head"], True, "/no-such-mount/out", True),
+        ([], True, "/no-such-mount/out", True),
+        (["head"], False, "/no-such-mount/out", False),
+        (["head", "worker"], True, "/no-such-mount/out", False),  # the worker is asked instead
+        (["head"], True, "/dev/out", False),  # on another file system
+        (["head"], True, "/ray/runtime_resources/working_dir_files/clips.csv", False),
+    ],
+)
+def test_the_disk_of_a_lone_head_is_refused_if_nodes_may_come(monkeypatch, nodes, grows, path, is_refused):
+    monkeypatch.setattr("ray.get_runtime_context", lambda: Mock(get_node_id=lambda: "head"))
+    monkeypatch.setattr(shared_paths, "is_on_one_machine", lambda: False)
+    monkeypatch.setattr(shared_paths, "can_grow", lambda: grows)
+    assert bool(shared_paths.on_the_drivers_disk({node: node for node in nodes}, [locate(path)])) == is_refused

@@ -8,6 +8,7 @@ from unittest.mock import Mock
 import numpy as np
 import psutil
 import pytest
+import ray
 import torch
 from safetensors.torch import load_file
 
@@ -120,6 +121,13 @@ def test_the_same_weights_with_other_settings_are_another_version(run, folder):
         ]
         hoi("export", "--keyframe", run, "--video", run, *flags)
     assert [registered_bundle(f"models:/twins@in-{steps}").recipe.video.sampling.steps for steps in (2, 3)] == [2, 3]
+
+
+def test_an_interrupt_stops_the_workers_though_ray_stays_connected(dataset, folder, monkeypatch):
+    monkeypatch.setattr("hoi_pipelines.experiments.Run.log", Mock(side_effect=KeyboardInterrupt))
+    hoi("train", dataset, "--out", folder, "--stage", "video", "--set", "video.training.steps=1000000", status=130)
+    wait_for(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], 60)
+    assert connect()[0].get_run(read_pin(folder / "video")["run_id"]).info.status == "KILLED"
 
 
 def test_a_run_resumes_on_a_driver_with_another_mlflow_that_then_goes_down(run, dataset, folder, monkeypatch, capsys):

@@ -1,7 +1,10 @@
 """Whether this machine could load a pretrained model, found out without downloading it."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
+
+from huggingface_hub import constants, errors, get_hf_file_metadata, get_token, hf_hub_url, try_to_load_from_cache
 
 from hoi_core.errors import InputError, reason_of
 from hoi_core.store import locate, require_folder
@@ -19,15 +22,22 @@ class Obstacle(NamedTuple):
     may_work: bool = False
 
 
-def obstacle_to(wanted: Wanted) -> Obstacle | None:
-    from huggingface_hub import constants, errors, get_hf_file_metadata, get_token, hf_hub_url, try_to_load_from_cache
+def obstacles_to(wanted: list[Wanted]) -> list[Obstacle | None]:
+    with ThreadPoolExecutor() as pool:  # behind a firewall each waits for its timeout
+        return list(pool.map(_obstacle_to, wanted))
 
+
+def unreachable(cause: str) -> Obstacle:
+    return Obstacle(f"cannot be fetched ({cause})", "open the hub to the nodes, set HF_ENDPOINT, or fill HF_HOME")
+
+
+def _obstacle_to(wanted: Wanted) -> Obstacle | None:
     model, revision, file = wanted
     if (folder := Path(model).expanduser()).is_dir():
         return None if (folder / file).exists() else Obstacle(f"has no {file}", "name a folder in the hub's layout")
     try:
         is_cached = isinstance(try_to_load_from_cache(model, file, revision=revision), str)
-        get_hf_file_metadata(hf_hub_url(model, file, revision=revision), timeout=20)
+        get_hf_file_metadata(hf_hub_url(model, file, revision=revision), timeout=8)
         require_folder(locate(constants.HF_HUB_CACHE))
     except errors.HFValidationError:
         return Obstacle("is neither a folder nor a hub id", "mount the folder on every node")
@@ -42,6 +52,5 @@ def obstacle_to(wanted: Wanted) -> Obstacle | None:
     except Exception as error:
         if is_cached:
             return Obstacle("is in the cache, but the hub does not answer", "make sure that the copy is whole", True)
-        cause = reason_of(error).strip().splitlines()[0]
-        return Obstacle(f"cannot be fetched ({cause})", "open the hub to the nodes, set HF_ENDPOINT, or fill HF_HOME")
+        return unreachable(reason_of(error).strip().splitlines()[0])
     return None

@@ -48,15 +48,17 @@ class Model:
 
     @property
     def files(self) -> list[str]:
-        """What a worker loads for it: paths, URLs and hub ids."""
-        recipe, bundle = self.recipe, self.bundle
-        names = [*recipe.tracking.models, recipe.judges.dinov2]
-        if self.renderer == "vace":
-            names.append(recipe.vace.base.model)
-        if bundle:
-            names += [recipe.model_of(stage).sampling.lora for stage in STAGES]
-            names += [] if bundle.fetch else [str(bundle.folder / MARKER)]
-        return list(filter(None, names))
+        """The user's own, which every worker must see."""
+        if not self.bundle:
+            return []
+        loras = [url for stage in STAGES if (url := self.recipe.model_of(stage).sampling.lora)]
+        return loras if self.bundle.fetch else [*loras, str(self.bundle.folder / MARKER)]
+
+    @property
+    def pretrained(self) -> list[str]:
+        """Hub ids or folders."""
+        others = (self.recipe.judges.dinov2, self.recipe.vace.base.model if self.renderer == "vace" else None)
+        return [*self.recipe.tracking.models, *filter(None, others)]
 
     @property
     def denoises(self) -> bool:

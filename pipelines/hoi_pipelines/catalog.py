@@ -34,7 +34,7 @@ def catalog(request: Request) -> tuple[Tally, list[dict[str, Any]]]:
             if due := plan.due()[: request.limit]:
                 with ray_session():
                     files = [url for entry in due for url in (*entry.pair.video.files, *entry.pair.product.files)]
-                    require_shared([folder.root, request.cache], files, request.model.files)
+                    require_shared([folder.root, request.cache], files + request.model.files, request.model.pretrained)
                     rounds.work_through(due, request.max_gpu_hours)
             status = "FINISHED"
         finally:

@@ -13,13 +13,13 @@ from upath import UPath
 
 from hoi_core.errors import InputError, last_line, reason_of
 from hoi_core.machine import Machine, describe_machine, installed_versions
-from hoi_core.models.access import Obstacle, Wanted, obstacle_to
+from hoi_core.models.access import Wanted, obstacles_to, unreachable
 from hoi_core.recipe import STAGES, Recipe
 from hoi_core.store import home, require_folder
 from hoi_pipelines.experiments import connect, tracking_uri
-from hoi_pipelines.resources import ask_every_node, can_grow, slots, worker_resources
+from hoi_pipelines.resources import ask, can_grow, node_ids, slots, worker_resources
 from hoi_pipelines.runtime import is_embedded, ray_session
-from hoi_pipelines.shared_paths import REMEDY, troubles_by_node
+from hoi_pipelines.shared_paths import REMEDY, on_the_drivers_disk, troubles_by_node
 
 Finding = TypeVar("Finding")
 GIB = 1 << 30
@@ -38,7 +38,6 @@ class Check(NamedTuple):
 class _Node(NamedTuple):
     machine: Machine
     offered_gpus: int  # to Ray
-    obstacles: dict[str, Obstacle | None]  # by model
     home_trouble: str | None
 
 
@@ -54,9 +53,7 @@ def diagnose(recipe: Recipe, storage: list[UPath]) -> Iterator[Check]:
 
 
 def _check_cluster(recipe: Recipe, storage: list[UPath]) -> Iterator[Check]:
-    wanted = [Wanted(name, None, "config.json") for name in (recipe.tracking.model, recipe.tracking.detector)]
-    wanted += [Wanted(base.model, base.revision, "transformer/config.json") for base in recipe.bases(STAGES)]
-    answers = ask_every_node(_look_around, wanted)
+    answers = ask(ids := node_ids(), _look_around)
     nodes = {name: answer for name, answer in answers.items() if isinstance(answer, _Node)}
     where = "embedded in this process" if is_embedded() else f"a cluster of {len(answers)}"
     yield Check("ray", "ok", f"{ray.__version__}, {where}")
@@ -66,17 +63,17 @@ def _check_cluster(recipe: Recipe, storage: list[UPath]) -> Iterator[Check]:
     if nodes:
         yield from _check_versions(nodes)
         yield from _check_gpus(nodes)
-        yield from _check_models(nodes, [one.model for one in wanted])
+        yield from _check_models({name: ids[name] for name in nodes}, recipe)
     yield _check_room(recipe)
     for trouble, names in _grouped({name: node.home_trouble for name, node in nodes.items()}):
         yield Check("storage", "fail", f"on {names}, {trouble}", "point HOI_HOME at a writable disk")
     for folder in storage:
-        yield from _check_storage(folder)
+        yield from _check_storage(ids, folder)
     if not storage and not is_embedded():
         yield Check("storage", "warn", "none was checked", "name the jobs' folder with --storage URL")
 
 
-def _look_around(wanted: list[Wanted]) -> _Node:
+def _look_around() -> _Node:
     here = ray.get_runtime_context().get_node_id()
     offered = next(node["Resources"].get("GPU", 0) for node in ray.nodes() if node["NodeID"] == here)
     try:
@@ -84,7 +81,7 @@ def _look_around(wanted: list[Wanted]) -> _Node:
         home_trouble = None
     except InputError as error:
         home_trouble = str(error)
-    return _Node(describe_machine(), int(offered), {one.model: obstacle_to(one) for one in wanted}, home_trouble)
+    return _Node(describe_machine(), int(offered), home_trouble)
 
 
 def _check_versions(nodes: dict[str, _Node]) -> Iterator[Check]:
@@ -123,9 +120,15 @@ def _check_gpus(nodes: dict[str, _Node]) -> Iterator[Check]:
         yield Check("gpus", "ok", listed or "none")
 
 
-def _check_models(nodes: dict[str, _Node], models: list[str]) -> Iterator[Check]:
-    for model in models:
-        obstacles = {name: node.obstacles[model] for name, node in nodes.items()}
+def _check_models(ids: dict[str, str], recipe: Recipe) -> Iterator[Check]:
+    wanted = [Wanted(name, None, "config.json") for name in (recipe.tracking.model, recipe.tracking.detector)]
+    wanted += [Wanted(base.model, base.revision, "transformer/config.json") for base in recipe.bases(STAGES)]
+    answers = ask(ids, obstacles_to, wanted)
+    for index, (model, *_) in enumerate(wanted):
+        obstacles = {
+            name: unreachable(last_line(answer)) if isinstance(answer, Exception) else answer[index]
+            for name, answer in answers.items()
+        }
         for (finding, remedy, may_work), names in _grouped(obstacles):
             yield Check("models", "warn" if may_work else "fail", f"on {names}, {model} {finding}", remedy)
         if not any(obstacles.values()):
@@ -143,9 +146,9 @@ def _check_room(recipe: Recipe) -> Check:
     return Check("room", "fail", finding, "add nodes, or choose another --recipe or --set cluster.workers=N")
 
 
-def _check_storage(folder: UPath) -> Iterator[Check]:
+def _check_storage(ids: dict[str, str], folder: UPath) -> Iterator[Check]:
     try:
-        answers = troubles_by_node([require_folder(folder)], {})
+        answers = troubles_by_node(ids, [require_folder(folder)], {})
     except Exception as error:
         remedy = "check that the bucket or mount exists, and that these credentials may write to it"
         yield Check("storage", "fail", f"the driver cannot write to {folder}: {reason_of(error)}", remedy)
@@ -156,7 +159,9 @@ def _check_storage(folder: UPath) -> Iterator[Check]:
     }
     for trouble, names in _grouped(troubles):
         yield Check("storage", "fail", f"{names} {trouble}", REMEDY)
-    if not any(troubles.values()):
+    if trouble_to_come := on_the_drivers_disk(ids, [folder]):
+        yield Check("storage", "fail", trouble_to_come, REMEDY)
+    elif not any(troubles.values()):
         yield Check("storage", "ok", f"every node can write to {folder}")
 
 

@@ -75,7 +75,8 @@ def _check_paths(job: Evaluation) -> None:
     files, models = [url for row in rows for url in row.files], [*job.recipe.tracking.models, *job.recipe.judges.models]
     for method in job.methods.values():
         if isinstance(method, Model):
-            models += method.files
+            files += method.files
+            models += method.pretrained
         else:
             files += find_results(method, job.cases).values()
     require_shared([job.out, job.cache], files, models)

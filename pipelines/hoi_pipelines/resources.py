@@ -2,10 +2,12 @@
 
 import json
 import logging
+import re
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import psutil
 import ray
 from ray.autoscaler.v2.utils import is_autoscaler_v2
 from ray.exceptions import RayError
@@ -29,14 +31,22 @@ def live_nodes() -> list[dict[str, float]]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
-def ask_every_node(question: Callable[..., Answer], *arguments: Any) -> dict[str, Answer | Exception]:
-    """By the node's name. It needs no free CPU, so a busy cluster answers too."""
-    asked, task = {}, ray.remote(num_cpus=0, max_calls=1, max_retries=0)(question)
-    for node in ray.nodes():
-        if node["Alive"]:
-            name = f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})"
-            asked[name] = task.options(label_selector={"ray.io/node-id": node["NodeID"]}).remote(*arguments)
-    _, silent = ray.wait(list(asked.values()), num_returns=len(asked), timeout=ANSWER_SECONDS)
+def node_ids(with_room_for: dict[str, int] | None = None) -> dict[str, str]:
+    """Of the live nodes, by a name for messages."""
+    return {
+        f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})": node["NodeID"]
+        for node in ray.nodes()
+        if node["Alive"] and all(node["Resources"].get(name, 0) >= n for name, n in (with_room_for or {}).items())
+    }
+
+
+def ask(nodes: dict[str, str], question: Callable[..., Answer], *arguments: Any) -> dict[str, Answer | Exception]:
+    """Each node's answer, by its name. It needs no free CPU, so a busy cluster answers too."""
+    task = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(question)
+    asked = {
+        name: task.options(label_selector={"ray.io/node-id": node}).remote(*arguments) for name, node in nodes.items()
+    }
+    _, silent = ray.wait(list(asked.values()), num_returns=len(asked), timeout=ANSWER_SECONDS) if asked else ([], [])
     answers: dict[str, Answer | Exception] = {}
     for name, reference in sorted(asked.items()):
         if reference in silent:
@@ -69,8 +79,9 @@ def can_grow() -> bool:
     """Whether an autoscaler can add nodes. Ray has no public call for this."""
     if is_embedded():
         return False
-    if is_autoscaler_v2(fetch_from_server=True):  # only `ray up` and KubeRay's autoscaling turn it on
-        return True
+    if is_autoscaler_v2(fetch_from_server=True):  # KubeRay turns it on for fixed clusters too
+        on_the_head = ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.001})
+        return not ray.get(on_the_head(_autoscaler_only_watches).remote())
     # Version 1 also watches fixed clusters, where it names each node's type after the node.
     for _ in range(REPORT_SECONDS):
         report = json.loads(_internal_kv_get("__autoscaling_status") or "{}").get("autoscaler_report", {})
@@ -78,6 +89,14 @@ def can_grow() -> bool:
             return not {f"node_{node['NodeID']}" for node in ray.nodes()}.issuperset(node_types)
         time.sleep(1)
     return False
+
+
+def _autoscaler_only_watches() -> bool:
+    """One that can add nodes is given a configuration, or runs in a container of its own."""
+    port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
+    commands = (" ".join(process.info["cmdline"] or ()) for process in psutil.process_iter(["cmdline"]))
+    ours = re.compile(rf"autoscaler/v2/monitor\.py .*--gcs-address=\S+:{port}\b")
+    return any(ours.search(command) and "--autoscaling-config" not in command for command in commands)
 
 
 def is_on_one_machine() -> bool:

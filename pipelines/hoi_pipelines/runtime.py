@@ -15,12 +15,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 from hoi_core.errors import InputError
 from hoi_core.machine import ON_LOOPBACK
 
-JOB_UPLOADS = "/runtime_resources/working_dir_files/"  # where each node gets its copy of a job's --working-dir
 _CLOSED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, on every system: bind to 127.0.0.1
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -79,6 +79,10 @@ def ray_session() -> Iterator[None]:
         ray.shutdown()
 
 
+def _logging() -> dict[str, Any]:
+    return {"logging_level": logging.ERROR, "log_to_driver": os.environ.get("RAY_LOG_TO_DRIVER") == "1"}
+
+
 def _connect(address: str) -> None:
     import ray
     from ray.exceptions import AuthenticationError
@@ -90,7 +94,7 @@ def _connect(address: str) -> None:
     try:
         if host_and_port := re.fullmatch(r"\[?([^/]+?)]?:(\d+)", address):  # Ray would retry for a quarter of an hour
             socket.create_connection((host_and_port[1], int(host_and_port[2])), timeout=30).close()
-        ray.init(logging_level=logging.ERROR, log_to_driver=False)
+        ray.init(**_logging())
     except OSError as error:
         raise InputError(f"no Ray cluster answers at RAY_ADDRESS={address}: {error}") from error
     except AuthenticationError as error:
@@ -109,9 +113,8 @@ def _start_embedded() -> None:
         ray.init(
             address="local",
             include_dashboard=False,
-            logging_level=logging.ERROR,
-            log_to_driver=False,
             runtime_env={"env_vars": {"HOME": real_home}},
+            **_logging(),
         )
 
 

@@ -88,7 +88,7 @@ def _sole_use(settings: Settings) -> Iterator[None]:
 
 def _check_paths(model: Model, settings: Settings) -> None:
     folders = [root for root in settings.allowed if "://" not in root]
-    require_shared([settings.store, settings.cache], folders, model.files)
+    require_shared([settings.store, settings.cache], folders + model.files, model.pretrained)
 
 
 def application(model: Model, settings: Settings, pools: dict[str, Pool], takes_the_store: bool = False) -> Any:

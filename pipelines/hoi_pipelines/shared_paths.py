@@ -7,27 +7,34 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import ray
 from ray.exceptions import RayTaskError
 from upath import UPath
 
 from hoi_core.errors import InputError, last_line, reason_of
+from hoi_core.machine import JOB_UPLOADS
 from hoi_core.store import locate, nearest_existing
-from hoi_pipelines.resources import ask_every_node, can_grow, is_on_one_machine, live_nodes
-from hoi_pipelines.runtime import JOB_UPLOADS, is_embedded
+from hoi_pipelines.resources import ask, can_grow, is_on_one_machine, node_ids
+from hoi_pipelines.runtime import is_embedded
 
 log = logging.getLogger(__name__)
 REMEDY = "use a URL or a mount that every node has, with the same credentials"
 A_FOLDER = -1  # in place of a size
 
 
-def require_shared(folders: Iterable[UPath], files: Iterable[str] = (), models: Iterable[str] = ()) -> None:
-    """Every node must write to `folders`, and read those `files` and `models` that the driver can."""
+def require_shared(
+    folders: Iterable[UPath],
+    files: Iterable[str] = (),
+    pretrained: Iterable[str] = (),
+    worker: dict[str, int] | None = None,
+) -> None:
+    """Every node with room for a `worker` must write to `folders`, and read what the driver can of the rest."""
     if is_embedded():
         return
-    folders, data = list(dict.fromkeys(folders)), _sizes(files)
-    if len(live_nodes()) == 1 and not is_on_one_machine():
-        _refuse_the_heads_disk([*folders, *map(locate, data)])  # models may well be in the nodes' image
-    for node, trouble in troubles_by_node(folders, data | _sizes(models)).items():
+    nodes, folders, data = node_ids(worker), list(dict.fromkeys(folders)), _sizes(files)
+    if trouble_to_come := on_the_drivers_disk(nodes, [*folders, *map(locate, data)]):  # `pretrained` may be in an image
+        raise InputError(f"{trouble_to_come}: {REMEDY}")
+    for node, trouble in troubles_by_node(nodes, folders, data | _sizes(pretrained)).items():
         if isinstance(trouble, RayTaskError):
             raise InputError(f"node {node} cannot run idit-hoi (see `hoi doctor`): {last_line(trouble)}")
         if isinstance(trouble, Exception):  # a node that is being lost must not stop the job
@@ -36,10 +43,12 @@ def require_shared(folders: Iterable[UPath], files: Iterable[str] = (), models: 
             raise InputError(f"node {node} {trouble}: {REMEDY}")
 
 
-def troubles_by_node(folders: list[UPath], sizes: dict[str, int | None]) -> dict[str, str | Exception | None]:
+def troubles_by_node(
+    nodes: dict[str, str], folders: list[UPath], sizes: dict[str, int | None]
+) -> dict[str, str | Exception | None]:
     with ExitStack() as stack:
         marks = {str(folder): str(stack.enter_context(marked(folder))) for folder in folders}
-        return ask_every_node(_first_trouble, marks, sizes)
+        return ask(nodes, _first_trouble, marks, sizes)
 
 
 @contextmanager
@@ -95,9 +104,10 @@ def _size(url: str) -> int | None:
     return A_FOLDER if info["type"] == "directory" else info["size"]
 
 
-def _refuse_the_heads_disk(paths: list[UPath]) -> None:
-    """Nodes that an autoscaler has yet to add cannot be asked."""
+def on_the_drivers_disk(nodes: dict[str, str], paths: list[UPath]) -> str | None:
+    """For when there is no other node to ask, since an autoscaler has yet to add them."""
+    if set(nodes.values()) - {ray.get_runtime_context().get_node_id()} or is_on_one_machine():
+        return None
     local = (path for path in paths if isinstance(path, Path) and JOB_UPLOADS not in str(path))
     own = next((path for path in local if nearest_existing(path).stat().st_dev == Path("/").stat().st_dev), None)
-    if own and can_grow():
-        raise InputError(f"{own} is on the head's own disk, which new nodes will not see: {REMEDY}")
+    return f"{own} is on the driver's own disk, which new nodes will not see" if own and can_grow() else None

@@ -19,7 +19,7 @@ from hoi_pipelines.experiments import Run
 from hoi_pipelines.resources import require, slots, worker_resources
 from hoi_pipelines.runtime import ray_session
 from hoi_pipelines.shared_paths import require_shared
-from hoi_pipelines.workers import supervise
+from hoi_pipelines.supervision import supervise
 
 log = logging.getLogger(__name__)
 
@@ -34,10 +34,10 @@ def train(root: UPath, run: UPath, recipe: Recipe, stages: tuple[Stage, ...], in
     if not unfinished:
         return
     with ray_session(), ExitStack() as leases:
-        models = [] if origin else [base.model for base in recipe.bases(unfinished)]
-        manifests = [root / "versions" / f"{dataset.version}.json" for dataset in datasets.values()]
-        require_shared([run], map(str, [*manifests, *([origin / MARKER] if origin else [])]), models)
         each = worker_resources(recipe.cluster)
+        bases = [] if origin else [base.model for base in recipe.bases(unfinished)]
+        manifests = [root / "versions" / f"{dataset.version}.json" for dataset in datasets.values()]
+        require_shared([run], map(str, [*manifests, *([origin / MARKER] if origin else [])]), bases, each)
         require(recipe.cluster.workers, each)
         for stage in unfinished:
             leases.enter_context(lease(run / stage / "lease", f"another job is training in {run / stage}"))

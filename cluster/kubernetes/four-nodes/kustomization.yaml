@@ -8,11 +8,12 @@ configMapGenerator:
   - name: hoi-settings
     behavior: merge
     literals:
+      - NODES=4
       - GPUS=32
       - ULYSSES=2  # a batch of 16 videos would leave half of the GPUs idle
 
 replacements:
-  - sourceValue: "4"
+  - source: {kind: ConfigMap, fieldPath: data.NODES}
     targets:
       - select: {kind: RayJob}
         fieldPaths:

@@ -1,4 +1,7 @@
-"""The `hoi` commands as functions, for a scheduler or a notebook. docs/python.md explains them."""
+"""The `hoi` commands as functions, for a scheduler or a notebook. docs/scripts.md explains them.
+
+A job imports `hoi_pipelines` only once it needs it, since that reads RAY_ADDRESS and sets Ray's variables.
+"""
 
 from hoi_core.errors import InputError, RunFailed
 from hoi_jobs.api.first_steps import demo, doctor

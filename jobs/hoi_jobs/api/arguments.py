@@ -10,6 +10,7 @@ from pydantic import ConfigDict, PlainValidator, TypeAdapter, ValidationError
 from upath import UPath
 
 from hoi_core.errors import InputError, explain
+from hoi_core.machine import JOB_UPLOADS
 from hoi_core.store import locate, require_folder
 from hoi_jobs.naming import Name
 
@@ -21,6 +22,8 @@ FLAGS = {"overrides": "--set", "baseline_overrides": "--baseline-set"}
 def _as_text(url: object) -> str:
     if not isinstance(url, str | os.PathLike | UPath):
         raise ValueError(f"needs a path, a URL or a name, not {type(url).__name__}")
+    if isinstance(url, UPath) and locate(url).storage_options != locate(str(url)).storage_options:
+        raise ValueError("its storage options would not reach the workers: set them in every node's variables")
     return str(url)
 
 
@@ -31,9 +34,7 @@ def job(function: Callable[Given, Returned]) -> Callable[Given, Returned]:
     @wraps(function)
     def checked(*positional: Any, **named: Any) -> Returned:
         arguments = validated(function, inspect.signature(function).bind(*positional, **named).arguments)
-        # Not sooner: it reads RAY_ADDRESS and sets Ray's variables, which a mere import must leave alone.
-        import hoi_pipelines  # noqa: F401
-
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         return function(**arguments)  # type: ignore[call-arg]
 
     return checked
@@ -51,8 +52,6 @@ def validated(function: Callable[..., Any], given: Mapping[str, Any]) -> dict[st
 
 def output(url: Url) -> UPath:
     """A place that will still be there after the job."""
-    from hoi_pipelines.runtime import JOB_UPLOADS
-
     if JOB_UPLOADS in f"{(path := locate(url))}/":
         raise InputError(f"{url} lies in Ray's copy of --working-dir, which is deleted: use a URL or a shared mount")
     return path

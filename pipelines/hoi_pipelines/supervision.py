@@ -1,29 +1,22 @@
-"""Jobs on Ray Train. Workers send reports to the driver, which alone talks to MLflow."""
+"""The driver's side of training: it starts the stages, logs their reports, and stops them if it is interrupted."""
 
 import logging
-import os
-import threading
-import uuid
-from pathlib import Path
 from typing import Any
 
-import psutil
 import ray
-import torch
-from pyarrow.fs import FSSpecHandler, PyFileSystem
-from ray.train import FailureConfig, RunConfig, ScalingConfig
-from ray.train.torch import TorchConfig, TorchTrainer, get_device
+from ray.exceptions import RayError
 from ray.util.queue import Empty, Queue
 
-from hoi_core.errors import RunFailed
+from hoi_core.errors import RunFailed, last_line
 from hoi_core.progress import bar
 from hoi_core.training import loop
 from hoi_core.training.job import TrainingJob
 from hoi_pipelines.experiments import Run
-from hoi_pipelines.rendezvous import OneMachineConfig
-from hoi_pipelines.resources import is_on_one_machine, slots, worker_resources
+from hoi_pipelines.fitting import fit
+from hoi_pipelines.resources import slots, worker_resources
 
 log = logging.getLogger(__name__)
+STOP_SECONDS = 20
 LOST_NODE = (
     "a node was lost, leaving room for %d of %d workers: waiting for another (or rerun with fewer cluster.workers)"
 )
@@ -36,14 +29,17 @@ def supervise(jobs: list[tuple[TrainingJob, Run]]) -> None:
     running = {job.stage: (job, run) for job, run in jobs}
     cluster, failures, had_room = jobs[0][0].recipe.cluster, [], False
     bars: dict[str, Any] = {}
+    # Tasks, since a thread cannot be stopped: its workers would go on, and its next call to Ray would end the process.
+    task = ray.remote(num_cpus=0, label_selector=here, max_calls=1, max_retries=0)(fit)
+    tasks = [task.remote(job, queue) for job, _ in jobs]
     try:
-        for job, run in running.values():
+        for _, run in running.values():
             run.set_status("RUNNING")
-            threading.Thread(target=_fit, args=(job, queue), daemon=True).start()
         while running:
             try:
                 stage, message = queue.get(timeout=1)
             except Empty:
+                ray.get(ray.wait(tasks, num_returns=len(tasks), timeout=0)[0])  # raises if one was killed
                 room = slots(worker_resources(cluster))
                 if had_room and room < cluster.workers:
                     log.warning(LOST_NODE, room, cluster.workers)
@@ -61,13 +57,26 @@ def supervise(jobs: list[tuple[TrainingJob, Run]]) -> None:
             run.set_status("FAILED" if message else "FINISHED")
             failures += [f"{stage}: {message}"] if message else []
             del running[stage]
+    except RayError as error:
+        raise RunFailed(
+            f"training lost a process on the driver's node (a rerun resumes): {last_line(error)}"
+        ) from error
     finally:
+        _stop(tasks)
         for drawn in bars.values():
             drawn.close()
         for _, run in running.values():
             run.set_status("KILLED")
     if failures:
         raise RunFailed("\n".join(failures))
+
+
+def _stop(tasks: list[Any]) -> None:
+    """Gently first, since only then does Ray Train give the workers' resources back."""
+    for task in tasks:
+        ray.cancel(task, recursive=False)
+    for task in ray.wait(tasks, num_returns=len(tasks), timeout=STOP_SECONDS)[1]:
+        ray.cancel(task, force=True)
 
 
 def _log(job: TrainingJob, run: Run, report: loop.Report) -> None:
@@ -81,39 +90,3 @@ def _log(job: TrainingJob, run: Run, report: loop.Report) -> None:
             ", ".join(figures),
         )
     run.log(report)
-
-
-def _fit(job: TrainingJob, queue: Queue) -> None:
-    """Ends by sending what went wrong, or an empty text."""
-    cluster, is_local = job.recipe.cluster, isinstance(job.folder, Path)
-    try:
-        TorchTrainer(
-            lambda: _work(job, queue),
-            torch_config=OneMachineConfig() if is_on_one_machine() else TorchConfig(),
-            scaling_config=ScalingConfig(
-                num_workers=cluster.workers, use_gpu=cluster.gpu, resources_per_worker=worker_resources(cluster)
-            ),
-            run_config=RunConfig(
-                name=f"{job.stage}-{uuid.uuid4().hex[:8]}",  # we resume from our own checkpoints, not from Ray's state
-                storage_path=(job.folder / "ray").path,
-                storage_filesystem=None if is_local else PyFileSystem(FSSpecHandler(job.folder.fs)),
-                failure_config=FailureConfig(max_failures=cluster.restarts),
-            ),
-        ).fit()
-        queue.put((job.stage, ""))
-    except Exception as error:
-        if ray.is_initialized():  # else the user interrupted us
-            queue.put((job.stage, str(error) or repr(error)))
-
-
-def _work(job: TrainingJob, queue: Queue) -> None:
-    # Checkpoints are agreed over gloo, which would go by the host's name; on Debian that resolves to loopback.
-    node_address = ray.util.get_node_ip_address()
-    for interface, addresses in psutil.net_if_addrs().items():
-        if node_address in [each.address for each in addresses]:
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    device = get_device() if job.recipe.cluster.gpu else torch.device("cpu")
-    try:
-        loop.train(job, device, lambda report: queue.put((job.stage, report)))
-    except loop.Diverged as error:  # returned, not raised, or Ray would start it again
-        queue.put((job.stage, str(error)))
