@@ -24,7 +24,7 @@ from hoi_core.studio.scene import FPS
 from hoi_core.studio.swaps import StudioSwap
 from hoi_core.tracking.boxes import fit_boxes
 
-SCENES, WINDOWS, MAGENTA = 16, 10, (255, 0, 255)
+SCENES, WINDOWS, MAGENTA, CYAN = 16, 10, (255, 0, 255), (0, 255, 255)
 
 
 class Chain(NamedTuple):
@@ -32,6 +32,22 @@ class Chain(NamedTuple):
     drift: float  # the largest delta E between the product's mean colour in the first window and in a later one
     join_ratio: float  # the change across the joins, over that between the frames on either side of them
     magenta: int  # pixels, when the old object was magenta and the product is green
+
+
+def leftover(renderer: DitRenderer, swap: StudioSwap) -> int:
+    """A pink wall can come out near magenta too, so only what a cyan object does not leave as well counts."""
+
+    def without(colour):
+        shots = list(swap.scene.film(Product(Image.new("RGBA", (90, 60), colour))))
+        masks, green = [shot.product for shot in shots], Product(Image.new("RGBA", (40, 90), (0, 200, 0)))
+        layout = plan_swap(fit_boxes(masks, FPS), green, masks[0].shape, renderer.conditioner.recipe, old=masks)
+        return np.stack(list(swap_frames((shot.frame for shot in shots), layout, renderer))).astype(np.int16)
+
+    result = without(MAGENTA)
+    is_magenta = np.abs(result - np.int16(MAGENTA)).sum(axis=-1) < 150
+    if not is_magenta.any():
+        return 0
+    return int((np.abs(result[is_magenta] - without(CYAN)[is_magenta]).sum(axis=-1) > 50).sum())
 
 
 def measure_chain(renderer: DitRenderer, number: int) -> Chain:
@@ -55,12 +71,7 @@ def measure_chain(renderer: DitRenderer, number: int) -> Chain:
     joins = stride * np.arange(1, WINDOWS)
     ratio = changes[joins].mean() / np.mean([changes[joins - 1], changes[joins + 1]])
 
-    shots = list(swap.scene.film(Product(Image.new("RGBA", (90, 60), MAGENTA))))
-    green = Product(Image.new("RGBA", (40, 90), (0, 200, 0)))
-    masks = [shot.product for shot in shots]
-    layout = plan_swap(fit_boxes(masks, FPS), green, result.shape[1:3], recipe, old=masks)
-    frames = swap_frames((shot.frame for shot in shots), layout, renderer)
-    left = sum(int((np.abs(frame.astype(int) - MAGENTA).sum(axis=-1) < 150).sum()) for frame in frames)
+    left = leftover(renderer, swap)
     return Chain(float(travel), float(np.linalg.norm(by_window - by_window[0], axis=1).max()), float(ratio), left)
 
 

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from hoi_core.training.dataset import Dataset
 from hoi_jobs import api
 from shop import write_photo
 from support import QUICK, ROOT, as_flags, hoi
@@ -26,10 +27,10 @@ def test_nothing_is_done_again(commit, clips, folder):
     hoi("train", dataset, "--out", run, **then)
     hoi("catalog", clips, photo, "--model", run / "bundle", "--out", out, "--limit", 2, **then)
 
-    before = {path: path.stat().st_mtime_ns for path in [*dataset.glob("shards/*"), *dataset.glob("versions/*")]}
+    version = Dataset(dataset).version
     (dataset / "ledger.json").unlink()  # so that every key is worked out anew
     assert "this run tracked 0 and encoded 0" in hoi("prepare", clips, "--out", dataset, *as_flags(QUICK)).stderr
-    assert {path: path.stat().st_mtime_ns for path in before} == before
+    assert Dataset(dataset).version == version
     (run / "video" / "checkpoints" / "step-00000006" / "checkpoint.json").unlink()
     assert "video: 3 of 6 steps are already done" in hoi("train", dataset, "--out", run).stderr
     counts = api.catalog(clips, photo, model=run / "bundle", out=out, dry_run=True).counts

@@ -10,7 +10,7 @@ import pytest
 
 from hoi_core.errors import InputError
 from hoi_core.media.sources import list_videos
-from hoi_core.media.tables import VideoRow
+from hoi_core.media.tables import VideoRow, read_table
 
 CELLS = {"id": "00123", "video": "clips/é 1.mp4", "box": [1, 2, 30, 40], "at": 1.5}
 
@@ -142,7 +142,7 @@ def test_a_doubtful_xlsx_cell_is_refused(folder, value, number_format, cause):
 def test_a_file_of_another_kind_is_refused(folder, name, cause):
     (folder / name).write_text("id,video\na,a.mp4\n")
     with pytest.raises(InputError, match=cause):
-        list_videos(folder / name)
+        read_table(folder / name, VideoRow)
 
 
 def test_json_lines_and_parquet(folder):
