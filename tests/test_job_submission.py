@@ -17,7 +17,9 @@ from mlflow import MlflowClient
 from ruamel.yaml import YAML
 
 from client import Client
+from hoi_core.bundle import Bundle
 from hoi_core.media.video import Video
+from hoi_pipelines.registry import register_bundle
 from manifests import KUBERNETES, built, serve_config
 from nodes import free_port, in_background, local_cluster, wait_for
 from shop import write_photo
@@ -85,7 +87,7 @@ def nodes(bucket, mlflow, folder, monkeypatch):
 
 
 @pytest.mark.skipif(not is_inside, reason="test_in_a_network_namespace runs it")
-def test_from_recordings_to_a_catalog_and_a_service(nodes, bucket, mlflow, clips, folder):
+def test_from_recordings_to_a_catalog(nodes, bucket, mlflow, folder):
     def submit(*command, options=(), fails=False):
         """What the job itself printed."""
         words = ["ray", "job", "submit", "--submission-id", (name := f"job-{free_port()}"), *options, "--", *command]
@@ -133,18 +135,11 @@ def test_from_recordings_to_a_catalog_and_a_service(nodes, bucket, mlflow, clips
         (stage, "FINISHED") for stage in ("catalog", "keyframe", "video")
     ]
 
-    # This time the bundle is on the head's disk alone, so the worker must fetch it from MLflow.
-    run(
-        "export",
-        "--keyframe",
-        bucket / "run",
-        "--video",
-        bucket / "run",
-        "--out",
-        folder / "disk" / "bundle",
-        "--register",
-        "hands",
-    )
+
+@pytest.mark.skipif(not is_inside, reason="test_in_a_network_namespace runs it")
+def test_the_rayservices_config_serves_a_bundle_that_only_mlflow_can_hand_out(nodes, bucket, bundle, clips, folder):
+    register_bundle(Bundle.open(bundle), "hands")
+    write_photo(folder / "tea.png")
     YAML().dump(serve_config(built(KUBERNETES / "one-node")), folder / "serve.yaml")
     subprocess.run(["serve", "deploy", folder / "serve.yaml"], env=nodes.environment, check=True)
     status = ["serve", "status"]
