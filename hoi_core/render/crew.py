@@ -45,7 +45,7 @@ class Crew:
             followers.append(spawn.Process(target=_follow, args=given, daemon=True))
             followers[-1].start()
             self._lines.append(ours)
-        atexit.register(self._is_over.set)
+        atexit.register(self._disband)
         threading.Thread(target=self._watch, args=(followers,), daemon=True).start()
         _join(denoiser, size, device, store, rank=0)
 
@@ -57,6 +57,11 @@ class Crew:
             return sample(self._denoiser, given, seeds)
         except Exception as error:
             _give_up(f"the leader failed: {error}")
+
+    def _disband(self) -> None:
+        self._is_over.set()
+        if dist.is_initialized() and dist.get_backend() == "gloo":  # its threads can abort an exiting interpreter
+            dist.destroy_process_group()
 
     def _watch(self, followers: list[Any]) -> None:
         wait([follower.sentinel for follower in followers])
