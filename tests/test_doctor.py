@@ -75,6 +75,7 @@ def test_each_fault_of_a_cluster_is_named_with_its_remedy(cluster, folder):
     assert not any(folder.iterdir())
 
 
+@pytest.mark.full
 def test_a_laptop_passes(hub_settings, monkeypatch):
     for name, value in hub_settings.items():
         monkeypatch.setenv(name, value)
