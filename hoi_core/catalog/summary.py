@@ -21,7 +21,8 @@ def dry_run(request: Request) -> tuple[Tally, list[str]]:
     plan = Plan(request)
     estimate = Estimate(plan)
     chosen = estimate.within(plan.due()[: request.limit], request.max_gpu_hours)
-    tally = Tally({state: plan.counts()[state] for state in STATES}, len(chosen), estimate.hours(chosen))
+    counts = plan.counts()
+    tally = Tally({state: counts[state] for state in STATES}, len(chosen), estimate.hours(chosen))
     return tally, list(_described(request, plan, estimate, chosen))
 
 

@@ -66,11 +66,11 @@ class Dataset:
         """The latest version, unless one is named."""
         self.root = root
         self.version = version or read_json(root / "dataset.json", "dataset", VERSION)["latest"]
-        self.manifest = Manifest(**read_json(root / "versions" / f"{self.version}.json", "dataset", VERSION))
+        self.manifest = Manifest(**read_json(manifest_path(root, self.version), "dataset", VERSION))
 
     @classmethod
     def commit(cls, root: UPath, manifest: Manifest) -> "Dataset":
-        write_json(root / "versions" / f"{manifest.fingerprint}.json", {"version": VERSION, **manifest.model_dump()})
+        write_json(manifest_path(root, manifest.fingerprint), {"version": VERSION, **manifest.model_dump()})
         write_json(root / "dataset.json", {"version": VERSION, "latest": manifest.fingerprint})
         return cls(root, manifest.fingerprint)
 
@@ -90,6 +90,10 @@ class Dataset:
                 cell = pq.ParquetFile(reader).read_row_group(sample.row, columns=[stage], use_threads=False)
             rows.append(load(cell[stage][0].as_py()))
         return {name: torch.cat([row[name] for row in rows]).float() for name in rows[0]}
+
+
+def manifest_path(root: UPath, version: str) -> UPath:
+    return root / "versions" / f"{version}.json"
 
 
 def shard_path(root: UPath, shard: str) -> UPath:

@@ -12,7 +12,7 @@ from hoi_core.lease import lease
 from hoi_core.models.architecture import config_of
 from hoi_core.recipe import Recipe, Stage
 from hoi_core.training.checkpoint import PROMPTS, Checkpoint
-from hoi_core.training.dataset import Dataset
+from hoi_core.training.dataset import Dataset, manifest_path
 from hoi_core.training.job import TrainingJob, check_pin, check_ulysses, prepare_origin, read_pin, write_pin
 from hoi_core.training.order import busy_share
 from hoi_pipelines.experiments import Run
@@ -36,7 +36,7 @@ def train(root: UPath, run: UPath, recipe: Recipe, stages: tuple[Stage, ...], in
     with ray_session(), ExitStack() as leases:
         each = worker_resources(recipe.cluster)
         bases = [] if origin else [base.model for base in recipe.bases(unfinished)]
-        manifests = [root / "versions" / f"{dataset.version}.json" for dataset in datasets.values()]
+        manifests = [manifest_path(root, dataset.version) for dataset in datasets.values()]
         require_shared([run], map(str, [*manifests, *([origin / MARKER] if origin else [])]), bases, each)
         require(recipe.cluster.workers, each)
         for stage in unfinished:
@@ -52,7 +52,7 @@ def _checked_dataset(root: UPath, folder: UPath, recipe: Recipe, stage: Stage, i
     """The version that the stage is pinned to, or the latest for a new run."""
     if pin := read_pin(folder):
         check_pin(folder, pin, stage, recipe, init)
-        if not (root / "versions" / f"{pin['dataset_version']}.json").exists():
+        if not manifest_path(root, pin["dataset_version"]).exists():
             raise InputError(f"{folder} was started on dataset version {pin['dataset_version']}, which {root} lacks")
     dataset = Dataset(root, pin["dataset_version"] if pin else None)
     dataset.check_encoded_for(recipe)
