@@ -16,7 +16,7 @@ docker:
   container_name: hoi
   run_options:
     - --ulimit nofile=65536:65536
-    - --env MLFLOW_TRACKING_URI=http://mlflow.example.com:5000
+    - --env MLFLOW_TRACKING_URI=http://10.0.0.2:5000
     - --env HF_TOKEN_PATH=/home/hoi/hf_token
 
 # A private registry needs a login on every node. For ECR:
@@ -42,6 +42,8 @@ available_node_types:
   gpu:
     max_workers: 4
     resources: {CPU: 192, GPU: 8}
+    docker:
+      worker_run_options: [--gpus all, --ulimit memlock=-1]  # Ray picks NVIDIA's runtime, but asks it for no GPU
     node_config: {<<: *machine, InstanceType: p5.48xlarge}
   cpu:
     max_workers: 4

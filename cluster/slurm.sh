@@ -37,12 +37,15 @@ start_ray() {
     local count=$1 total=$2 where=$3 log=slurm-$SLURM_JOB_ID-ray.out
     shift 3
     srun --nodes="$count" --ntasks="$count" "$where" --cpu-bind=none --kill-on-bad-exit \
-        --output="$log" --open-mode=append ray start --block "$@" &
+        --output="$log" --open-mode=append bash -c "$START_RAY" ray "$@" &
     timeout 600 python -c "$AWAIT_NODES" "$head_ip" "$port" "$total" $! && return
     echo "Ray did not start. $log ends:" >&2
     tail "$log" >&2
     exit 1
 }
+
+# Slurm hands on the login shell's limit on open files, often 1024, and Ray has connections for every core.
+START_RAY='ulimit -Sn 65536 2>/dev/null || ulimit -Sn hard; exec ray start --block "$@"'
 
 AWAIT_NODES='
 import socket, sys, time

@@ -63,7 +63,8 @@ def mlflow(folder, monkeypatch):
 def nodes(bucket, mlflow, folder, monkeypatch):
     """The worker has a disk of its own at `folder/disk`, which holds each node's HOI_HOME."""
     (disk := folder / "disk").mkdir()
-    settings = {"STORE": str(bucket).rstrip("/"), "MODEL": "hands", "GPUS": "1", "HOI_TOKEN": "sixteen-or-more-letters"}
+    settings = {"STORE": str(bucket).rstrip("/"), "MODEL": "hands", "ALIAS": "champion", "GPUS": "1"}
+    settings |= {"HOI_TOKEN": "sixteen-or-more-letters"}
     settings |= {"HOI_HOME": str(disk), "PATH": f"{BIN}:{os.environ['PATH']}", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
@@ -138,7 +139,7 @@ def test_from_recordings_to_a_catalog(nodes, bucket, mlflow, folder):
 
 @pytest.mark.skipif(not is_inside, reason="test_in_a_network_namespace runs it")
 def test_the_rayservices_config_serves_a_bundle_that_only_mlflow_can_hand_out(nodes, bucket, bundle, clips, folder):
-    register_bundle(Bundle.open(bundle), "hands")
+    register_bundle(Bundle.open(bundle), "hands@champion")
     write_photo(folder / "tea.png")
     YAML().dump(serve_config(built(KUBERNETES / "one-node")), folder / "serve.yaml")
     subprocess.run(["serve", "deploy", folder / "serve.yaml"], env=nodes.environment, check=True)

@@ -11,7 +11,9 @@ from string import Template
 
 import jsonschema
 import pytest
+from mlflow.server.security_utils import get_default_allowed_hosts, is_allowed_host_header
 from ray.autoscaler._private.util import prepare_config, validate_config
+from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
 from ray.serve.schema import ServeDeploySchema
 from ruamel.yaml import YAML
 
@@ -19,10 +21,12 @@ from hoi_core.models.architecture import config_of
 from hoi_core.recipe import STAGES
 from hoi_core.training.job import check_ulysses
 from hoi_core.training.order import busy_share
+from hoi_pipelines.registry import split_model_name
 from manifests import KUBERNETES, built, program, serve_config
 from support import ROOT, example, recipe_in
 
 NAMES = ("hoi-doctor", "hoi-prepare", "hoi-train", "hoi-evaluate", "hoi-catalog", "hoi-serve")
+LAUNCHER = ROOT / "cluster" / "launcher.yaml"
 
 
 @pytest.fixture(scope="module", params=["one-node", "four-nodes"])
@@ -58,17 +62,17 @@ def pods_of(resource):
     return [group["template"]["spec"] for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"])]
 
 
-def recipe_of_job(resources, name):
+def words_of(resources, name):
     command = resources[name]["spec"].get("entrypoint") or serve_config(resources)["applications"][0]["args"]["command"]
     words = shlex.split(Template(command).substitute(resources["hoi-settings"]["data"]))
     assert words[:2] == name.split("-")
-    return recipe_in(words[1:])
+    return words[1:]
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_each_resource_fits_kuberays_schema_and_the_command_line(resources, name):
     validate(resources[name])
-    assert recipe_of_job(resources, name)
+    assert recipe_in(words_of(resources, name))
     assert cluster_of(resources[name])["rayVersion"] == version("ray")
 
 
@@ -84,7 +88,7 @@ def test_the_serve_config_fits_rays_schema(resources):
 
 
 def test_training_keeps_every_gpu_busy(resources):
-    recipe = recipe_of_job(resources, "hoi-train")
+    recipe = recipe_in(words_of(resources, "hoi-train"))
     (group,) = cluster_of(resources["hoi-train"])["workerGroupSpecs"]
     limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
     assert recipe.cluster.workers == group["replicas"] * limits["nvidia.com/gpu"]
@@ -123,11 +127,32 @@ def test_the_manuals_overlay_reaches_every_pod(tmp_path):
 
 
 def test_the_launcher_file_fits_rays_schema():
-    config = YAML(typ="safe").load(ROOT / "cluster" / "launcher.yaml")
+    config = YAML(typ="safe").load(LAUNCHER)
     validate_config(filled := prepare_config(config))
     assert filled["head_setup_commands"] == filled["worker_setup_commands"] == []
     with pytest.raises(jsonschema.ValidationError):
         validate_config(filled | {"max_worker": 1})
+
+
+def test_the_launchers_containers_get_the_gpus_that_ray_offers():
+    config = AutoscalingConfig(YAML(typ="safe").load(LAUNCHER), skip_content_hash=True)
+    for name, kind in config.get_node_type_configs().items():
+        options = config.get_docker_config(name).get("worker_run_options", [])
+        assert ("--gpus all" in options) == ("GPU" in kind.resources)
+
+
+def test_an_mlflow_server_with_default_settings_answers_at_the_example_addresses():
+    files = [LAUNCHER, KUBERNETES / "base" / "kustomization.yaml", ROOT / "docs" / "clusters.md"]
+    for file in files:
+        (host,) = re.findall(r"MLFLOW_TRACKING_URI=http://(\S+)", file.read_text())
+        assert is_allowed_host_header(get_default_allowed_hosts(), host), file
+
+
+def test_training_does_not_replace_the_model_in_use(resources):
+    train, evaluate, catalog, serve = (words_of(resources, name) for name in NAMES[2:])
+    name, alias = split_model_name(train[train.index("--register") + 1])
+    assert f"models:/{name}@{alias}" in evaluate
+    assert f"models:/{name}@champion" in set(catalog) & set(serve)
 
 
 def test_the_scripts_pass_shellcheck():

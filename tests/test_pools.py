@@ -31,6 +31,12 @@ def test_a_cluster_without_gpus_is_refused_unless_it_can_grow():
     assert sizes(recipe_of("wan14b"), [{"CPU": 4}], grows=True) == [(64, "cpu"), (8, "cuda"), (8, "cuda")]
 
 
+@pytest.mark.parametrize("has_dits", [True, False])
+@pytest.mark.parametrize(("name", "device"), [("wan14b", "cuda"), ("small", "cpu")])
+def test_an_idle_autoscaler_is_asked_for_the_recipes_device_to_track_on(has_dits, name, device):
+    assert rendering_pools(recipe_of(name), has_dits, [{}], lambda: True)["inputs"].share.device == device
+
+
 def test_rendering_takes_every_gpu_and_a_service_fits_on_one():
     def counts(nodes, *overrides, grows=False, **kind):
         pools = rendering_pools(recipe_of("wan14b", *overrides), True, nodes, lambda: grows, **kind)

@@ -175,7 +175,7 @@ def _check_mlflow() -> Check:
             client.set_terminated(run)
             client.delete_run(run)
     except Exception as error:
-        remedy = "check MLFLOW_TRACKING_URI and its credentials, and that the server can store artifacts"
+        remedy = "check MLFLOW_TRACKING_URI and its credentials, and the server's --allowed-hosts and artifact store"
         return Check("mlflow", "fail", _without_passwords(f"{tracking_uri()}: {' '.join(str(error).split())}"), remedy)
     if not is_embedded() and tracking_uri().startswith("sqlite:"):
         return Check("mlflow", "warn", "runs and models stay on the driver's disk", "set MLFLOW_TRACKING_URI")

@@ -85,7 +85,7 @@ def rendering_pools(
     """
     wish, growing = recipe.rendering, cache(can_grow)
     gpus, cpus = (int(sum(node.get(name, 0) for node in nodes)) for name in ("GPU", "CPU"))
-    on_gpus = bool(gpus or (has_dits and recipe.cluster.gpu and growing())) if wish.gpu is None else wish.gpu
+    on_gpus = bool(gpus or (recipe.cluster.gpu and growing())) if wish.gpu is None else wish.gpu
     each = wish.ulysses if has_dits else 1
     units = wish.workers or max(((gpus if on_gpus else cpus) or recipe.cluster.workers) // each, 1)
     renderer = Share(each, each if each > 1 else RENDERER_SHARE) if on_gpus else Share(each * CPU_SHARE, 0)

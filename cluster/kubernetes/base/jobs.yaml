@@ -37,7 +37,7 @@ metadata:
   labels: {idit-hoi/step: train}
 spec:
   entrypoint: >-
-    hoi train $STORE/dataset --out $STORE/run --register $MODEL
+    hoi train $STORE/dataset --out $STORE/$RUN --register $MODEL
     --set cluster.workers=$GPUS --set cluster.ulysses=$ULYSSES
   backoffLimit: 3  # on a new cluster, from the last checkpoint
   shutdownAfterJobFinishes: true
@@ -59,6 +59,6 @@ metadata:
   labels: {idit-hoi/step: catalog}
 spec:
   entrypoint: >-
-    hoi catalog $STORE/videos $STORE/products --model models:/$MODEL@candidate
+    hoi catalog $STORE/videos $STORE/products --model models:/$MODEL@$ALIAS
     --out $STORE/results --cache $STORE/cache --max-gpu-hours 500
   shutdownAfterJobFinishes: true

@@ -7,9 +7,11 @@ configMapGenerator:
   - name: hoi-settings
     literals:
       - STORE=s3://team
-      - MLFLOW_TRACKING_URI=http://mlflow:5000
+      - MLFLOW_TRACKING_URI=http://mlflow.mlflow.svc.cluster.local:5000
       - RECIPE=wan14b
+      - RUN=run  # another name for each new model: the same one resumes
       - MODEL=hands
+      - ALIAS=champion  # what catalog and serve use; train sets only candidate
       - HF_HOME=/models/huggingface
       - TORCH_HOME=/models/torch
       - HOI_HOME=/models/hoi

@@ -11,4 +11,4 @@ spec:
         import_path: hoi_jobs.ray_service:build
         args:
           command: >-
-            hoi serve --model models:/$MODEL@candidate --store $STORE/service --set rendering.workers=$GPUS
+            hoi serve --model models:/$MODEL@$ALIAS --store $STORE/service --set rendering.workers=$GPUS
