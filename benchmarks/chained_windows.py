@@ -30,6 +30,7 @@ SCENES, WINDOWS, MAGENTA, CYAN = 16, 10, (255, 0, 255), (0, 255, 255)
 class Chain(NamedTuple):
     view_travel: float  # pixels
     drift: float  # the largest delta E between the product's mean colour in the first window and in a later one
+    final_drift: float  # the same for the last window, in which whatever builds up is largest
     join_ratio: float  # the change across the joins, over that between the frames on either side of them
     magenta: int  # pixels, when the old object was magenta and the product is green
 
@@ -71,8 +72,8 @@ def measure_chain(renderer: DitRenderer, number: int) -> Chain:
     joins = stride * np.arange(1, WINDOWS)
     ratio = changes[joins].mean() / np.mean([changes[joins - 1], changes[joins + 1]])
 
-    left = leftover(renderer, swap)
-    return Chain(float(travel), float(np.linalg.norm(by_window - by_window[0], axis=1).max()), float(ratio), left)
+    drifts = np.linalg.norm(by_window - by_window[0], axis=1)
+    return Chain(float(travel), float(drifts.max()), float(drifts[-1]), float(ratio), leftover(renderer, swap))
 
 
 def measure_chains(bundle: Bundle) -> list[Chain]:

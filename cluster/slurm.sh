@@ -20,6 +20,7 @@ RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 head_ip=${HOI_HEAD_IP:-$(python -c 'import ray; print(ray.util.get_node_ip_address())')}
 port=${HOI_RAY_PORT:-6379}
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN RAY_USAGE_STATS_ENABLED=0 PYTHONUNBUFFERED=1
+export RAY_API_SERVER_ADDRESS=off # or Ray Train and Ray Data would wait for a dashboard, or ask another cluster's
 unset RAY_ADDRESS
 
 requeue() {

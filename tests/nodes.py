@@ -78,9 +78,14 @@ class Nodes:
         return node
 
 
+def short_folder():
+    """For Ray, whose sockets need a short path."""
+    return tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)
+
+
 @contextmanager
 def local_cluster():
-    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:  # sockets need a short path
+    with short_folder() as scratch:
         nodes = Nodes(scratch)
         try:
             yield nodes
@@ -90,9 +95,9 @@ def local_cluster():
 
 
 @contextmanager
-def in_background(command, log, environment=None):
+def in_background(command, log, env=None, cwd=None):
     with log.open("w") as output:
-        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+        process = subprocess.Popen(command, env=env, cwd=cwd, stdout=output, stderr=output)
     try:
         yield process
     finally:

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,7 +20,7 @@ from chained_windows import measure_chains
 from footage import times_of
 from hoi_core.bundle import Bundle
 from hoi_core.store import locate
-from nodes import family_of, in_background
+from nodes import family_of, in_background, short_folder
 from support import QUICK, as_flags, command_line, hoi
 
 ASK_RAY = "import sys, ray; ray._raylet.GcsClient(sys.argv[1]).internal_kv_keys(b'', timeout=20)"
@@ -39,13 +40,16 @@ def is_let_in(port, **environment):
 
 @pytest.fixture(scope="module")
 def watched(tmp_path_factory):
-    """A short demo with two workers, in a bare environment whose web requests would all come to our proxy."""
+    """A short demo with two workers. Our socket stands for its web proxy, and for a cluster that its user once used."""
     out = locate(tmp_path_factory.mktemp("demo"))
     seen = SimpleNamespace(out=out / "demo", log=out / "log", sockets=set(), let_in=None)
     flags = as_flags([*QUICK, "cluster.workers=2"])
-    with socket.create_server(("127.0.0.1", 0)) as proxy:
-        proxies = dict.fromkeys(("http_proxy", "https_proxy"), f"http://127.0.0.1:{proxy.getsockname()[1]}")
-        bare = {"PATH": os.environ["PATH"], "HOME": str(out), "no_proxy": "127.0.0.1,localhost", **proxies}
+    with socket.create_server(("127.0.0.1", 0)) as proxy, short_folder() as scratch:
+        address = f"127.0.0.1:{proxy.getsockname()[1]}"
+        Path(scratch, "ray").mkdir()
+        Path(scratch, "ray", "ray_current_cluster").write_text(address)
+        bare = {"PATH": os.environ["PATH"], "HOME": str(out), "no_proxy": "127.0.0.1,localhost", "RAY_TMPDIR": scratch}
+        bare |= dict.fromkeys(("http_proxy", "https_proxy", "RAY_API_SERVER_ADDRESS"), f"http://{address}")
         with in_background(command_line("demo", "--out", seen.out, "--clips", 8, *flags), seen.log, bare) as demo:
             while demo.poll() is None:
                 for member in family_of(demo):
@@ -83,7 +87,7 @@ def test_the_embedded_ray_stays_on_loopback(watched):
     assert [(name, host) for name, host in watched.sockets if not is_loopback(host)] == []
 
 
-def test_it_asks_the_web_nothing(watched):
+def test_it_asks_nothing_of_the_web_or_of_another_cluster(watched):
     assert watched.requests == []
 
 
@@ -113,6 +117,12 @@ def test_the_whole_demo_learns_to_swap_products_that_it_never_saw(whole_demo):
 def test_nothing_of_the_old_object_stays_while_the_view_moves(chains):
     assert min(chain.view_travel for chain in chains) > 20
     assert max(chain.magenta for chain in chains) == 0
+
+
+@pytest.mark.full
+def test_no_colour_cast_builds_up_and_no_join_jumps(chains):
+    assert np.mean([chain.final_drift for chain in chains]) < 3
+    assert np.mean([chain.join_ratio for chain in chains]) <= 1.5
 
 
 @pytest.mark.full

@@ -68,7 +68,8 @@ def nodes(bucket, mlflow, folder, monkeypatch):
     settings |= {"HOI_HOME": str(disk), "PATH": f"{BIN}:{os.environ['PATH']}", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.delenv("RAY_BACKEND_LOG_LEVEL")  # the embedded Ray's, which a cluster would not have
+    for name in ("RAY_BACKEND_LOG_LEVEL", "RAY_API_SERVER_ADDRESS"):  # the embedded Ray's, which a cluster lacks
+        monkeypatch.delenv(name)
     with local_cluster() as nodes:
         start = [
             "ray",

@@ -27,6 +27,8 @@ _CLOSED = {
     "RAY_AUTH_MODE": "token",
     **ON_LOOPBACK,
     "RAY_TRAIN_ENABLE_STATE_ACTOR_RECONCILIATION": "0",  # needs the dashboard
+    # Ray Train and Ray Data would ask the shell's dashboard, or the last `ray start`'s, or wait for one.
+    "RAY_API_SERVER_ADDRESS": "off",  # malformed, so they give up at once
 }
 _QUIET = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
