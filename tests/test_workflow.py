@@ -109,6 +109,23 @@ def test_a_finished_run_is_neither_trained_nor_registered_again(run, dataset):
     assert len(connect()[0].search_model_versions("name='hands'")) == 1
 
 
+def test_a_run_keeps_its_dataset_and_says_so(run, dataset, folder, capsys):
+    dataset.copy(grown := folder / "dataset")
+    hoi("train", grown, "--out", run)
+    assert "the dataset has changed" not in capsys.readouterr().err
+    manifest = Dataset(grown).manifest
+    Dataset.commit(grown, manifest.model_copy(update={"clips": manifest.clips[1:]}))
+    hoi("train", grown, "--out", run)
+    assert "the dataset has changed" in capsys.readouterr().err
+    assert read_pin(run / "video")["dataset_version"] == Dataset(dataset).version
+
+
+def test_exporting_a_runs_bundle_again_gives_its_version_another_alias(run):
+    hoi("export", "--keyframe", run, "--video", run, "--out", run / "bundle", "--register", "hands@champion")
+    aliases = connect()[0].get_registered_model("hands").aliases
+    assert aliases["champion"] == aliases["candidate"]
+
+
 def test_the_same_weights_with_other_settings_are_another_version(run, folder):
     for steps in (2, 3):
         flags = [

@@ -61,11 +61,15 @@ def _settings_in(config: UPath) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if not name.startswith("_") and not name.endswith("_version")}
 
 
+def latest_version(root: UPath) -> str:
+    return str(read_json(root / "dataset.json", "dataset", VERSION)["latest"])
+
+
 class Dataset:
     def __init__(self, root: UPath, version: str | None = None) -> None:
         """The latest version, unless one is named."""
         self.root = root
-        self.version = version or read_json(root / "dataset.json", "dataset", VERSION)["latest"]
+        self.version = version or latest_version(root)
         self.manifest = Manifest(**read_json(manifest_path(root, self.version), "dataset", VERSION))
 
     @classmethod

@@ -12,7 +12,7 @@ from hoi_core.lease import lease
 from hoi_core.models.architecture import config_of
 from hoi_core.recipe import Recipe, Stage
 from hoi_core.training.checkpoint import PROMPTS, Checkpoint
-from hoi_core.training.dataset import Dataset, manifest_path
+from hoi_core.training.dataset import Dataset, latest_version, manifest_path
 from hoi_core.training.job import TrainingJob, check_pin, check_ulysses, prepare_origin, read_pin, write_pin
 from hoi_core.training.order import busy_share
 from hoi_pipelines.experiments import Run
@@ -55,6 +55,8 @@ def _checked_dataset(root: UPath, folder: UPath, recipe: Recipe, stage: Stage, i
         if not manifest_path(root, pin["dataset_version"]).exists():
             raise InputError(f"{folder} was started on dataset version {pin['dataset_version']}, which {root} lacks")
     dataset = Dataset(root, pin["dataset_version"] if pin else None)
+    if pin and dataset.version != latest_version(root):
+        log.warning("%s: the dataset has changed, but this run keeps the old one; another --out takes the new", stage)
     dataset.check_encoded_for(recipe)
     if not (samples := dataset.samples("train")):
         raise InputError(f"dataset {root} has no clip in the train split")
