@@ -1,4 +1,4 @@
-"""A client of the service, and the service without Ray: the real API and workers, in threads of this process."""
+"""A client of the service, and two ways to start one."""
 
 import asyncio
 import threading
@@ -15,7 +15,8 @@ from hoi_core.service.office import Office
 from hoi_core.service.runner import Workers
 from hoi_core.service.settings import Settings
 from hoi_core.service.work import Finisher, Painter, Preparer
-from nodes import free_port, wait_for
+from nodes import free_port, in_background, wait_for
+from support import command_line
 
 
 class Client(requests.Session):
@@ -44,8 +45,19 @@ class Client(requests.Session):
 
 
 @contextmanager
+def serving(folder, model, *flags, **launch):
+    """`hoi serve` itself, on `folder/store`."""
+    port, log = free_port(), folder / "log"
+    command = command_line("serve", "--model", model, "--store", folder / "store", "--port", port, *flags)
+    with in_background(command, log, **launch) as process:
+        wait_for(lambda: f"http://127.0.0.1:{port}" in log.read_text() or process.poll() is not None)
+        assert process.poll() is None, log.read_text()
+        yield process, Client(f"http://127.0.0.1:{port}")
+
+
+@contextmanager
 def service(model, store, before_step=lambda order, step: None, **changes):
-    """One slot for each pool, and two for tracking."""
+    """Without Ray: the real API and workers, in threads. One slot for each pool, and two for tracking."""
     defaults = {"allowed": (), "max_upload_bytes": 10**6, "max_jobs": 20, "keep_hours": 1}
     settings = Settings(store, store / "cache", **defaults | changes)
     open_store(settings)

@@ -3,29 +3,18 @@
 import signal
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import numpy as np
 import psutil
 import pytest
 import requests
 
-from client import Client
+from client import Client, serving
 from hoi_core.service.settings import is_loopback
 from hoi_jobs.cli import main
-from nodes import family_of, free_port, in_background, kill_family, wait_for
+from nodes import family_of, kill_family, wait_for
 from shop import as_arguments, pixels_of, write_photo, write_source
-from support import command_line
-
-
-@contextmanager
-def serving(folder, model, *flags):
-    port, log = free_port(), folder / "log"
-    command = command_line("serve", "--model", model, "--store", folder / "store", "--port", port, *flags)
-    with in_background(command, log) as process:
-        wait_for(lambda: f"http://127.0.0.1:{port}" in log.read_text() or process.poll() is not None)
-        assert process.poll() is None, log.read_text()
-        yield process, Client(f"http://127.0.0.1:{port}")
 
 
 def replicas(process, deployment):
