@@ -52,7 +52,7 @@ def test_overrides_keep_their_types_and_text():
         ({"product": 7}, "needs a path, a URL or a name, not int"),
         ({"out": UPath("s3://team/a.mp4", key="mine")}, "storage options would not reach"),
         ({"overrides": "seed=1"}, "--set: "),
-        ({"box": (1, 2, 30, 40)}, "at most one of"),
+        ({"box": (1, 2, 30, 40)}, "not box and mask"),
         ({"out": "/tmp/ray/session/runtime_resources/working_dir_files/_ray_pkg_1/a.mp4"}, "copy of --working-dir"),
     ],
 )

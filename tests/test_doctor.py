@@ -1,7 +1,6 @@
 """`hoi doctor`, and the refusal of paths that only the driver sees, on a head and a worker that differ."""
 
 import json
-import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest.mock import Mock
@@ -12,7 +11,7 @@ from hoi_core.store import locate
 from hoi_pipelines import shared_paths
 from nodes import free_port, local_cluster
 from shop import write_photo
-from support import QUICK, as_flags, command_line, hoi, prepare_here, recipe_of
+from support import QUICK, as_flags, hoi, prepare_here, recipe_of
 
 GATED = "black-forest-labs/FLUX.1-Fill-dev"
 
@@ -97,11 +96,7 @@ def test_a_cluster_that_cannot_be_joined_is_one_failure(cluster, change, cause):
 
 
 def refusal(cluster, cwd, *arguments):
-    finished = subprocess.run(
-        command_line(*arguments), env=cluster, cwd=cwd, capture_output=True, text=True, timeout=300
-    )
-    assert finished.returncode == 2, finished.stderr
-    return finished.stderr.splitlines()[-1]
+    return hoi(*arguments, status=2, env=cluster, cwd=cwd).stderr.splitlines()[-1]
 
 
 def test_clips_that_only_the_driver_sees_are_refused_before_any_work(cluster, clips, folder):

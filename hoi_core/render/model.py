@@ -38,8 +38,7 @@ class Model:
         # Defaults are left out, so that a field that a later release adds makes no result stale.
         fields = recipe.model_dump(mode="json", include=SHAPING[renderer], exclude_defaults=True)
         settings = {field: value for field, value in fields.items() if value != {}}
-        loras = [recipe.model_of(stage).sampling.lora for stage in STAGES if bundle]
-        for url in filter(None, loras):
+        for url in _loras(recipe) if bundle else ():
             require_file(locate(url), "sampling.lora")
             settings[url] = sampled_digest(locate(url))
         if recipe.rendering.ulysses > 1 and renderer == "vace":
@@ -51,8 +50,7 @@ class Model:
         """The user's own, which every worker must see."""
         if not self.bundle:
             return []
-        loras = [url for stage in STAGES if (url := self.recipe.model_of(stage).sampling.lora)]
-        return loras if self.bundle.fetch else [*loras, str(self.bundle.folder / MARKER)]
+        return _loras(self.recipe) + ([] if self.bundle.fetch else [str(self.bundle.folder / MARKER)])
 
     @property
     def pretrained(self) -> list[str]:
@@ -68,3 +66,7 @@ class Model:
     @property
     def makes_keyframes(self) -> bool:
         return self.renderer == "dits" and self.recipe.use_keyframe
+
+
+def _loras(recipe: Recipe) -> list[str]:
+    return [url for stage in STAGES if (url := recipe.model_of(stage).sampling.lora)]

@@ -46,8 +46,6 @@ def reenact(
 
     if end is not None and end <= start:
         raise InputError(f"--end {end:g} is not after --start {start:g}")
-    if sum(map(bool, (box, point, mask, text))) > 1:
-        raise InputError("give at most one of --box, --point, --mask and --text")
     urls = {"video": video, "mask": mask, "fingers": fingers, "keep_mask": keep}
     cells = {"id": "", "box": box, "point": point, "text": text, "at": at, "start": start, "end": end}
     swap = Swap(
