@@ -209,6 +209,7 @@ def test_a_cap_stops_the_dits_and_keeps_their_windows(root, bundle, dry_run):
     assert len(snapshot(root / "out", "window-*")) == 1
 
 
+@pytest.mark.full
 def test_after_sigkill_no_stored_window_is_made_again_and_the_result_is_the_same(folder, bundle):
     source = write_source(folder, "long", 150, 130)
     write_videos(folder, long=source)

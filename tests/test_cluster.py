@@ -68,7 +68,8 @@ def test_an_address_where_nothing_listens_is_refused_at_once(train):
     assert "no Ray cluster answers" in refused.stderr
 
 
-@pytest.mark.parametrize("version", ["1", pytest.param("2", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("version", ["1", "2"])
 def test_an_autoscaling_cluster_is_waited_for(train, folder, version):
     """Ray's own autoscaler runs, with its pretend provider and a worker type that can never hold the job."""
     config = {

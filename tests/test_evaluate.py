@@ -124,6 +124,7 @@ def test_the_better_model_passes_and_no_video_is_scored_twice(root, gated, folde
     assert {card: card.stat().st_mtime_ns for card in (folder / "out").glob("_evaluation/cards/*")} == before != {}
 
 
+@pytest.mark.full
 def test_a_bad_result_costs_only_its_row_but_cannot_pass_a_gate(root, folder, capsys):
     (root / "true").copy(folder / "results")
     (folder / "results" / "three" / "p2.mp4").unlink()

@@ -34,6 +34,7 @@ def undisturbed(tmp_path_factory):
     return table, rows_of(prepare_here(table, recipe_of("small", *SETTINGS), root / "dataset").root)
 
 
+@pytest.mark.full
 def test_after_sigkill_a_rerun_gives_the_rows_of_an_undisturbed_run(undisturbed, folder):
     (table, expected), out = undisturbed, folder / "dataset"
     command = command_line("prepare", table, "--out", out, *as_flags(SETTINGS))

@@ -16,6 +16,8 @@ from hoi_jobs.cli import main
 from nodes import family_of, kill_family, wait_for
 from shop import as_arguments, pixels_of, write_photo, write_source
 
+ONE_EACH = ["--set", "rendering.workers=1", "--set", "rendering.encoders=1"]
+
 
 def replicas(process, deployment):
     found = []
@@ -32,14 +34,29 @@ def statuses(client):
     return Counter()
 
 
+def test_it_serves_a_job_on_loopback_and_sigterm_ends_all_of_it(folder, bundle):
+    files = write_source(folder, "clip", 12) | {"product": write_photo(folder / "photo.png")}
+    with serving(folder, bundle, *ONE_EACH) as (process, client):
+        job = client.ended(client.submit(**client.upload(**files)))
+        assert (job["status"], job["frames"]) == ("done", 12)
+        members = family_of(process)
+        sockets = []
+        for member in members:
+            with suppress(psutil.NoSuchProcess):
+                sockets += [(member.name(), socket.laddr.ip) for socket in member.net_connections("tcp")]
+        assert sockets
+        assert [(name, host) for name, host in sockets if not is_loopback(host)] == []
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(120) == 0
+        assert not psutil.wait_procs(members, 30)[1]
+
+
+@pytest.mark.full
 def test_fifty_jobs_finish_once_though_a_replica_and_then_the_service_are_killed(folder, bundle):
     files = write_source(folder, "clip", 18, 15) | {"product": write_photo(folder / "photo.png")}
-    flags = ["--set", "rendering.workers=1", "--set", "rendering.encoders=1"]
-    with serving(folder, bundle, *flags) as (process, client), ThreadPoolExecutor(50) as pool:
+    with serving(folder, bundle, *ONE_EACH) as (process, client), ThreadPoolExecutor(50) as pool:
         uploads = client.upload(**files)
         ids = list(pool.map(lambda seed: Client(client.url).submit(**uploads, seed=seed), range(50)))
-        sockets = [(one.name(), c.laddr.ip) for one in family_of(process) for c in one.net_connections("tcp")]
-        assert [(name, host) for name, host in sockets if not is_loopback(host)] == []
 
         wait_for(lambda: any(folder.glob("store/work/*/*/window-*")))
         (renderer,) = replicas(process, "Renderer")
@@ -50,16 +67,12 @@ def test_fifty_jobs_finish_once_though_a_replica_and_then_the_service_are_killed
     before = {path: path.stat().st_mtime_ns for path in folder.glob("store/results/*.mp4")}
     assert 3 <= len(before) < 50
 
-    with serving(folder, bundle, *flags) as (process, client):
+    with serving(folder, bundle, *ONE_EACH) as (_, client):
         wait_for(lambda: (now := statuses(client)) and not now["queued"] + now["running"])
         assert statuses(client) == {"done": 50}
         assert sorted(path.stem for path in folder.glob("store/results/*.mp4")) == sorted(ids)
         assert {path: path.stat().st_mtime_ns for path in before} == before
         (folder / "served.mp4").write_bytes(client.get(f"/jobs/{ids[7]}/result").content)
-        members = family_of(process)
-        process.send_signal(signal.SIGTERM)
-        assert process.wait(120) == 0
-        assert not psutil.wait_procs(members, 30)[1]
 
     video, *masks = as_arguments(files)
     flags = ["--model", bundle, "--seed", 7, "--out", folder / "alone.mp4"]

@@ -147,6 +147,7 @@ def test_an_interrupt_stops_the_workers_though_ray_stays_connected(dataset, fold
     assert connect()[0].get_run(read_pin(folder / "video")["run_id"]).info.status == "KILLED"
 
 
+@pytest.mark.full
 def test_a_run_resumes_on_a_driver_with_another_mlflow_that_then_goes_down(run, dataset, folder, monkeypatch, capsys):
     run.copy(folder / "run")
     (folder / "run" / "video" / "checkpoints" / "step-00000006" / "checkpoint.json").unlink()
@@ -199,6 +200,7 @@ def test_one_stage_starts_from_a_bundle_and_joins_another_runs(run, dataset, cli
     hoi("export", "--keyframe", run, "--video", run, "--out", folder / "bundle", status=2)
 
 
+@pytest.mark.full
 def test_a_run_that_diverges_fails_and_leaves_no_model(dataset, folder, capsys):
     flags = as_flags([*for_both("training.learning_rate=1e30"), "upkeep.max_skipped_steps=2"])
     hoi("train", dataset, "--out", folder, "--register", "diverged", *flags, status=1)
