@@ -43,7 +43,7 @@ def test_in_a_network_namespace():
 
 
 def answers(url):
-    with suppress(requests.ConnectionError):
+    with suppress(requests.ConnectionError, requests.Timeout):  # Serve holds a request while its replicas start
         return requests.get(url, timeout=30).ok
     return False
 
