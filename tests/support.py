@@ -41,6 +41,7 @@ QUICK = [
         "training.steps=6", "training.batch=3", "training.micro_batch=1", "training.warmup=2", "sampling.steps=2"
     ),
 ]
+ONE_WORKER = ["--set", "rendering.workers=1", "--set", "rendering.encoders=1"]
 
 
 def recipe_of(name="small", *overrides):
@@ -81,8 +82,8 @@ def command_line(*arguments):
     return [sys.executable, "-m", "hoi_jobs", *map(str, arguments)]
 
 
-def hoi(*arguments, status=0, **process):
-    finished = subprocess.run(command_line(*arguments), capture_output=True, text=True, timeout=1500, **process)
+def hoi(*arguments, status=0, timeout=1500, **process):
+    finished = subprocess.run(command_line(*arguments), capture_output=True, text=True, timeout=timeout, **process)
     assert finished.returncode == status, finished.stderr
     return finished
 

@@ -27,9 +27,8 @@ from hoi_pipelines.experiments import connect
 from hoi_pipelines.runtime import ray_session
 from nodes import in_background, kill_family, wait_for
 from shop import BLUE, GREEN, RECIPE, as_arguments, pixels_of, write_photo, write_random_bundle, write_source
-from support import command_line
+from support import ONE_WORKER, command_line
 
-ONE_WORKER = ["--set", "rendering.workers=1", "--set", "rendering.encoders=1"]
 CLIMBER = "../<b>up"
 PRODUCTS = f"id,image,scale,name\n00123,green.png,,Tea\n{CLIMBER},blue.png,1,=1+1\nbad,bad.jpg,,Broken\n"
 

@@ -96,7 +96,7 @@ def test_a_cluster_that_cannot_be_joined_is_one_failure(cluster, change, cause):
 
 
 def refusal(cluster, cwd, *arguments):
-    return hoi(*arguments, status=2, env=cluster, cwd=cwd).stderr.splitlines()[-1]
+    return hoi(*arguments, status=2, timeout=300, env=cluster, cwd=cwd).stderr.splitlines()[-1]
 
 
 def test_clips_that_only_the_driver_sees_are_refused_before_any_work(cluster, clips, folder):

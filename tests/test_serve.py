@@ -15,8 +15,7 @@ from hoi_core.service.settings import is_loopback
 from hoi_jobs.cli import main
 from nodes import family_of, kill_family, wait_for
 from shop import as_arguments, pixels_of, write_photo, write_source
-
-ONE_EACH = ["--set", "rendering.workers=1", "--set", "rendering.encoders=1"]
+from support import ONE_WORKER
 
 
 def replicas(process, deployment):
@@ -36,7 +35,7 @@ def statuses(client):
 
 def test_it_serves_a_job_on_loopback_and_sigterm_ends_all_of_it(folder, bundle):
     files = write_source(folder, "clip", 12) | {"product": write_photo(folder / "photo.png")}
-    with serving(folder, bundle, *ONE_EACH) as (process, client):
+    with serving(folder, bundle, *ONE_WORKER) as (process, client):
         job = client.ended(client.submit(**client.upload(**files)))
         assert (job["status"], job["frames"]) == ("done", 12)
         members = family_of(process)
@@ -54,7 +53,7 @@ def test_it_serves_a_job_on_loopback_and_sigterm_ends_all_of_it(folder, bundle):
 @pytest.mark.full
 def test_fifty_jobs_finish_once_though_a_replica_and_then_the_service_are_killed(folder, bundle):
     files = write_source(folder, "clip", 18, 15) | {"product": write_photo(folder / "photo.png")}
-    with serving(folder, bundle, *ONE_EACH) as (process, client), ThreadPoolExecutor(50) as pool:
+    with serving(folder, bundle, *ONE_WORKER) as (process, client), ThreadPoolExecutor(50) as pool:
         uploads = client.upload(**files)
         ids = list(pool.map(lambda seed: Client(client.url).submit(**uploads, seed=seed), range(50)))
 
@@ -67,7 +66,7 @@ def test_fifty_jobs_finish_once_though_a_replica_and_then_the_service_are_killed
     before = {path: path.stat().st_mtime_ns for path in folder.glob("store/results/*.mp4")}
     assert 3 <= len(before) < 50
 
-    with serving(folder, bundle, *ONE_EACH) as (_, client):
+    with serving(folder, bundle, *ONE_WORKER) as (_, client):
         wait_for(lambda: (now := statuses(client)) and not now["queued"] + now["running"])
         assert statuses(client) == {"done": 50}
         assert sorted(path.stem for path in folder.glob("store/results/*.mp4")) == sorted(ids)
