@@ -12,10 +12,10 @@ from PIL import Image
 from skimage.color import rgb2lab
 
 from hoi_core.bundle import Bundle
-from hoi_core.layout.plan import plan_swap
+from hoi_core.layout.placement import plan_swap
 from hoi_core.layout.product import Product
 from hoi_core.machine import best_device
-from hoi_core.media.fill import grow
+from hoi_core.media.morphology import dilate
 from hoi_core.render.dit import DitRenderer
 from hoi_core.render.steps import plan_steps
 from hoi_core.render.swap import swap_frames
@@ -61,7 +61,7 @@ def measure_chain(renderer: DitRenderer, number: int) -> Chain:
     travel = np.ptp([(step.view.x, step.view.y) for step in steps], axis=0).max()
 
     colours = np.array(
-        [rgb2lab(f[grow(shot.product, -2)]).mean(axis=0) for f, shot in zip(result, swap.truth, strict=True)]
+        [rgb2lab(f[dilate(shot.product, -2)]).mean(axis=0) for f, shot in zip(result, swap.truth, strict=True)]
     )
     by_window = colours[1:].reshape(WINDOWS, stride, 3).mean(axis=1)
 

@@ -15,9 +15,9 @@ sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("", "jobs")]
 
 import torch
 
+from hoi_core.models.acceleration import onload
 from hoi_core.models.architecture import blank_prompts
 from hoi_core.models.flow import sample
-from hoi_core.models.savings import on_loan
 from sampler import VIEW, compare, our_denoiser, random_condition, random_wan
 from timing import DEVICE, wan
 from training_step import BLOCKS_THAT_FIT, measure
@@ -52,7 +52,7 @@ def offload():
     given = random_condition(recipe, config, VIEW)
     expected, loaded = sample(denoiser, given, [0]), torch.cuda.memory_allocated()
     denoiser.transformer.to("cpu")
-    with on_loan(denoiser.transformer, DEVICE):
+    with onload(denoiser.transformer, DEVICE):
         found = sample(denoiser, given, [0])
     return {
         "the same output": torch.equal(found, expected),

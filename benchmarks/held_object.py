@@ -11,10 +11,10 @@ import torch
 
 from hoi_core.machine import best_device
 from hoi_core.media.shots import find_cuts, shots_of
-from hoi_core.media.sources import list_videos
 from hoi_core.media.video import Video
 from hoi_core.recipe import Tracking
 from hoi_core.store import locate
+from hoi_core.tables.sources import list_videos
 from hoi_core.tracking.finder import Finder
 from hoi_core.tracking.finding import Candidate
 from hoi_core.tracking.sam import Rect, Sam, bounding_rect

@@ -17,19 +17,19 @@ from statistics import median
 from films import FPS, write_table
 from hoi_core.catalog.folder import Folder
 from hoi_core.catalog.pairs import list_pairs
-from hoi_core.catalog.plan import Plan, Request
+from hoi_core.catalog.plan import CatalogPlan, Request
 from hoi_core.catalog.stages import EncodeChunks, Render, ToRender
-from hoi_core.media.sources import list_products, list_videos
-from hoi_core.preparation.cut import Cut
-from hoi_core.preparation.encode import Encode
+from hoi_core.dataset.shards import encoding_of
+from hoi_core.preparation.cut import CutStage
+from hoi_core.preparation.encode import LatentStage
 from hoi_core.preparation.items import Item
 from hoi_core.preparation.stage import Workspace
-from hoi_core.preparation.track import Follow
-from hoi_core.render.order import pieces_of
+from hoi_core.preparation.track import TrackStage
+from hoi_core.render.plan import segments_of
 from hoi_core.store import locate
 from hoi_core.studio.products import make_product
-from hoi_core.training.dataset import encoding_of
-from hoi_jobs.naming import open_model, open_recipe
+from hoi_core.tables.sources import list_products, list_videos
+from hoi_jobs.resolve import open_model, open_recipe
 from measure import hardware, hoi
 
 CLIP, REPEATS = (3 * FPS, 480, 272), 3
@@ -51,7 +51,10 @@ class Unshared:
 @cache
 def prepare_stages(out):
     recipe = open_recipe("small", [])
-    return [stage(Workspace(recipe, encoding_of(recipe), out, out / "cache")) for stage in (Cut, Follow, Encode)]
+    return [
+        stage(Workspace(recipe, encoding_of(recipe), out, out / "cache"))
+        for stage in (CutStage, TrackStage, LatentStage)
+    ]
 
 
 @cache
@@ -85,14 +88,14 @@ def catalog(folder, bundle, out):
     for number in range(5):
         make_product(number).save(photos / f"{number}.png")
     pairs = list_pairs(list_videos(locate(table)), list_products(locate(photos)), None)
-    plan = Plan(Request(pairs, open_model(bundle, None, []), Folder(locate(out)), locate(tracks)))
+    plan = CatalogPlan(Request(pairs, open_model(bundle, None, []), Folder(locate(out)), locate(tracks)))
     items = []
     for name, entry in plan.entries.items():
         order = plan.order(entry.pair)
         plan.inputs.prepare_video(entry.pair.video, order.video, locate(folder / "candidates.png"))
         plan.inputs.prepare_product(entry.pair.product, order.product)
-        (piece,) = pieces_of(plan.inputs.prepared.survey(order.video).boxes)
-        items.append(ToRender(name=name, order=order, origin=entry.origin, piece=(piece.start, piece.stop)))
+        (segment,) = segments_of(plan.inputs.prepared.summary(order.video).boxes)
+        items.append(ToRender(name=name, order=order, origin=entry.origin, segment=(segment.start, segment.stop)))
     command = partial(hoi, "catalog", table, photos, "--model", bundle, "--out", out, "--cache", tracks)
     return partial(plain_loop, partial(catalog_stages, bundle, locate(out)), items), command, "*/*.mp4"
 

@@ -18,15 +18,15 @@ import pyarrow.parquet as pq
 from PIL import ImageOps
 
 from hoi_core.media.mp4 import write_mp4
-from hoi_core.media.sources import list_videos
 from hoi_core.media.video import Timeline, Video
 from hoi_core.store import locate
 from hoi_core.studio.files import write_clip
 from hoi_core.studio.scene import FPS
 from hoi_core.studio.swaps import StudioSwap
+from hoi_core.tables.sources import list_videos
 from hoi_jobs.cli import main
-from hoi_jobs.naming import open_recipe
-from hoi_pipelines.runtime import ray_session
+from hoi_jobs.resolve import open_recipe
+from hoi_pipelines.cluster.session import ray_session
 from hoi_pipelines.studio import render_training_set
 from measure import hardware
 
@@ -138,11 +138,11 @@ def inpainted(swap, source):
 
 def evaluate(folder, name, inputs, rows):
     for number, (_, model, settings) in enumerate(rows):
-        judged = ["--results", folder / name / "inpainted"]
+        scored = ["--results", folder / name / "inpainted"]
         if model:
-            judged = ["--model", model if model == "draft" else folder / model / "bundle"]
+            scored = ["--model", model if model == "draft" else folder / model / "bundle"]
         out, unneeded = folder / "evaluations" / f"{name}-{number}", ["judges={dino: null, inception: null, amt: null}"]
-        hoi("evaluate", *inputs, *judged, "--out", out, "--cache", folder / "cache", *flags(settings + unneeded))
+        hoi("evaluate", *inputs, *scored, "--out", out, "--cache", folder / "cache", *flags(settings + unneeded))
 
 
 def lines_of(folder, name, rows):

@@ -14,12 +14,12 @@ import numpy as np
 from PIL import Image
 
 from films import FPS, write_table
-from hoi_core.media.sources import list_videos
+from hoi_core.inputs.preparer import InputPreparer
 from hoi_core.media.video import Video
 from hoi_core.recipe import Tracking
-from hoi_core.render.inputs import Inputs
 from hoi_core.store import locate
 from hoi_core.studio.products import make_product
+from hoi_core.tables.sources import list_videos
 from measure import hardware, hoi
 
 
@@ -42,9 +42,9 @@ def length(folder: Path, bundle: str) -> None:
 def plan(folder: Path, bundle: str) -> None:
     """20 tracked videos of a minute, and 500 new photos of a megapixel, each of its own shape."""
     table, photos, cache = write_table(folder / "minutes", 20, (60 * FPS, 160, 96)), folder / "photos", folder / "cache"
-    inputs = Inputs(Tracking(), locate(cache), "cpu")
+    inputs = InputPreparer(Tracking(), locate(cache), "cpu")
     for row in list_videos(locate(table)):
-        inputs.prepare_video(row, inputs.name_video(row, for_draft=False), locate(folder / "candidates.png"))
+        inputs.prepare_video(row, inputs.keys_of_video(row, for_draft=False), locate(folder / "candidates.png"))
     photos.mkdir(exist_ok=True)
     for number in range(500):
         if not (path := photos / f"{number:03}.png").exists():

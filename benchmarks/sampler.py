@@ -11,10 +11,10 @@ import diffusers
 import torch
 from PIL import Image
 
+from hoi_core.models.acceleration import accelerate_sampling, attention_for
 from hoi_core.models.architecture import blank_prompts, build_empty, sample_shapes, token_count, transformer_class
 from hoi_core.models.denoisers import make_denoiser
 from hoi_core.models.flow import sample
-from hoi_core.models.savings import apply_savings, attention_for
 from hoi_core.training.engine import compute_dtype
 from timing import DEVICE, SIZES, bucket_of, device_name, timed, wan
 
@@ -40,7 +40,7 @@ def our_denoiser(stock, recipe, config, prompts):
     """Another module on the same weights, so that what we do to it leaves the stock one alone."""
     transformer, dtype = build_empty("video", config), compute_dtype(recipe.cluster)
     transformer.load_state_dict(stock.state_dict(), assign=True)
-    apply_savings(transformer.to(DEVICE).eval(), recipe.video, recipe.rendering, DEVICE)
+    accelerate_sampling(transformer.to(DEVICE).eval(), recipe.video, recipe.rendering, DEVICE)
     denoiser = make_denoiser("video", recipe, transformer, prompts, dtype)
     denoiser.attention = attention_for(recipe.video, recipe.rendering, DEVICE, dtype)
     return denoiser

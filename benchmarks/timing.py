@@ -12,7 +12,7 @@ import torch
 
 from hoi_core.machine import best_device
 from hoi_core.models.architecture import config_of
-from hoi_jobs.naming import open_recipe
+from hoi_jobs.resolve import open_recipe
 
 DEVICE = torch.device(best_device())
 # Departures from Wan-14B. All have its channels, its 512 text tokens and its 257 image tokens.

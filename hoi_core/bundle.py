@@ -17,12 +17,13 @@ from upath import UPath
 
 from hoi_core.errors import InputError, ModelError
 from hoi_core.listing import sampled_digest, sizes_under
+from hoi_core.models.acceleration import accelerate_sampling, attention_for
 from hoi_core.models.architecture import build_empty, transformer_class
 from hoi_core.models.conditioning import Conditioner
 from hoi_core.models.denoisers import Denoiser, make_denoiser
-from hoi_core.models.pretrained import ENCODER_PARTS, SAFE_FILES, load_strictly
-from hoi_core.models.savings import apply_savings, attention_for
-from hoi_core.models.tensor_files import Stretch, TensorFiles, write_tensor_files
+from hoi_core.models.loading import SAFE_FILES, load_strictly
+from hoi_core.models.prompts import ENCODER_PARTS
+from hoi_core.models.tensor_files import TensorFiles, TensorShard, write_tensor_files
 from hoi_core.recipe import STAGES, Recipe, Stage, differences
 from hoi_core.store import copy_file, download_folder, fingerprint, kept_copy, locate, read_json, write_json
 from hoi_core.training.checkpoint import PROMPTS, Checkpoint
@@ -89,7 +90,7 @@ def load_denoiser(stage: Stage, recipe: Recipe, folder: Path, device: torch.devi
     """From a bundle's folder, ready to sample. An offloaded key-frame DiT is left on the host."""
     dtype = compute_dtype(recipe.cluster) if device.type == "cuda" else torch.float32
     transformer = load_strictly(transformer_class(stage), folder / stage / "transformer", dtype).to(device)
-    apply_savings(transformer, recipe.model_of(stage), recipe.rendering, device)
+    accelerate_sampling(transformer, recipe.model_of(stage), recipe.rendering, device)
     if stage == "keyframe" and recipe.rendering.offload:
         transformer.to("cpu")
     denoiser = make_denoiser(stage, recipe, transformer, load_file(folder / stage / PROMPTS, str(device)), dtype)
@@ -106,7 +107,7 @@ def export_bundle(
 
     `adjust` turns their joint recipe into the one that the bundle renders with.
     """
-    recipes = {stage: Recipe.model_validate(checkpoints[stage].progress.recipe) for stage in STAGES}
+    recipes = {stage: Recipe.model_validate(checkpoints[stage].meta.recipe) for stage in STAGES}
     layouts = [recipes[stage].model_dump(include={"hole": {"kind", "fill"}, "placement": True}) for stage in STAGES]
     if changes := differences(layouts[0], layouts[1]):
         raise InputError(f"the checkpoints were trained for different layouts: in the video one, {'; '.join(changes)}")
@@ -132,9 +133,9 @@ def _is_foreign(child: UPath) -> bool:
 
 
 def _provenance(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Any]:
-    model = recipe.model_of(checkpoint.progress.stage)
+    model = recipe.model_of(checkpoint.meta.stage)
     base = model.base
-    kept = checkpoint.progress.model_dump(include={"step", "run_id", "dataset_version"})
+    kept = checkpoint.meta.model_dump(include={"step", "run_id", "dataset_version"})
     return kept | {
         "base": base and base.model,
         "licence": base and base.licence,
@@ -143,9 +144,9 @@ def _provenance(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Any]:
 
 
 def _export_stage(checkpoint: Checkpoint, recipe: Recipe, folder: UPath) -> None:
-    progress, stage = checkpoint.progress, checkpoint.progress.stage
+    meta, stage = checkpoint.meta, checkpoint.meta.stage
     model = recipe.model_of(stage)
-    origin = origin_of(stage, recipe, locate(progress.init) if progress.init else None, bool(model.training.lora))
+    origin = origin_of(stage, recipe, locate(meta.init) if meta.init else None, bool(model.training.lora))
     frozen = TensorFiles.of_model(origin / "transformer") if origin and model.training.lora else None
     files = write_tensor_files(folder / "transformer", "diffusion_pytorch_model", _weights(checkpoint, recipe, frozen))
     if origin and model.base:
@@ -156,15 +157,15 @@ def _export_stage(checkpoint: Checkpoint, recipe: Recipe, folder: UPath) -> None
         folder / "transformer" / "diffusion_pytorch_model.safetensors.index.json", {"metadata": {}, "weight_map": files}
     )
     write_json(
-        folder / "transformer" / "config.json", {"_class_name": transformer_class(stage).__name__, **progress.config}
+        folder / "transformer" / "config.json", {"_class_name": transformer_class(stage).__name__, **meta.config}
     )
     copy_file(checkpoint.folder / PROMPTS, folder / PROMPTS)
 
 
-def _weights(checkpoint: Checkpoint, recipe: Recipe, frozen: TensorFiles | None) -> Iterator[tuple[str, Stretch]]:
-    training = recipe.model_of(checkpoint.progress.stage).training
+def _weights(checkpoint: Checkpoint, recipe: Recipe, frozen: TensorFiles | None) -> Iterator[tuple[str, TensorShard]]:
+    training = recipe.model_of(checkpoint.meta.stage).training
     trained, prefix = checkpoint.tensors(), "ema/" if training.ema else "weights/"
-    transformer = build_empty(checkpoint.progress.stage, checkpoint.progress.config)
+    transformer = build_empty(checkpoint.meta.stage, checkpoint.meta.config)
     for name, parameter in transformer.named_parameters():
         if frozen and training.lora:
             weight = frozen.read(name, 0, parameter.numel()).view(parameter.shape)
@@ -175,4 +176,4 @@ def _weights(checkpoint: Checkpoint, recipe: Recipe, frozen: TensorFiles | None)
         weight = weight.to(torch.float32 if stays_exact else compute_dtype(recipe.cluster))
         if not weight.isfinite().all():
             raise InputError(f"checkpoint {checkpoint.folder} has non-finite values in {name}")
-        yield name, Stretch(0, weight)
+        yield name, TensorShard(0, weight)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from upath import UPath
 
 from hoi_core.errors import InputError
-from hoi_core.store import content_digest, fingerprint, locate, staged
+from hoi_core.store import atomic_write, content_digest, fingerprint, locate
 
 # What stores report that changes with a file's content. `created` is a local file's ctime, which no copy can preserve.
 MARKS = ("ETag", "etag", "generation", "LastModified", "Last-Modified", "last_modified", "mtime", "created")
@@ -94,7 +94,7 @@ def remembered_digest(path: UPath, what: str, cache: UPath) -> str:
         return content_digest(path, what)
     note = cache / "digests" / fingerprint(str(path), stamp)
     if not note.exists():
-        with staged(note) as partial:
+        with atomic_write(note) as partial:
             partial.write_text(content_digest(path, what))
     return note.read_text()
 

@@ -72,7 +72,7 @@ def require_folder(folder: UPath) -> UPath:
 
 
 @contextmanager
-def staged(destination: UPath) -> Iterator[Path]:
+def atomic_write(destination: UPath) -> Iterator[Path]:
     """Yields a local path to write. It becomes `destination`, whole, only if the block succeeds."""
     if isinstance(destination, Path):
         destination.parent.mkdir(parents=True, exist_ok=True)
@@ -92,7 +92,7 @@ def staged(destination: UPath) -> Iterator[Path]:
 
 
 def write_json(destination: UPath, content: dict[str, Any]) -> None:
-    with staged(destination) as partial:
+    with atomic_write(destination) as partial:
         partial.write_text(json.dumps(content, indent=1))
 
 
@@ -114,7 +114,7 @@ def read_json(path: UPath, what: str, version: int) -> dict[str, Any]:
 
 
 def copy_file(source: UPath, destination: UPath) -> None:
-    with source.open("rb") as reader, staged(destination) as partial, partial.open("wb") as writer:
+    with source.open("rb") as reader, atomic_write(destination) as partial, partial.open("wb") as writer:
         shutil.copyfileobj(reader, writer)
 
 

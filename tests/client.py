@@ -9,12 +9,12 @@ import requests
 import uvicorn
 
 from hoi_core.service.api import build_api
-from hoi_core.service.gate import Gate
 from hoi_core.service.jobs import open_store
-from hoi_core.service.office import Office
-from hoi_core.service.runner import Workers
+from hoi_core.service.manager import JobManager
+from hoi_core.service.scheduler import Workers
+from hoi_core.service.semaphore import PrioritySemaphore
 from hoi_core.service.settings import Settings
-from hoi_core.service.work import Finisher, Painter, Preparer
+from hoi_core.service.workers import EncodeWorker, RenderWorker, TrackWorker
 from nodes import free_port, in_background, wait_for
 from support import command_line
 
@@ -61,16 +61,22 @@ def service(model, store, before_step=lambda order, step: None, **changes):
     defaults = {"allowed": (), "max_upload_bytes": 10**6, "max_jobs": 20, "keep_hours": 1}
     settings = Settings(store, store / "cache", **defaults | changes)
     open_store(settings)
-    painter, finisher = model.bundle and Painter(model, "cpu"), Finisher(model, settings)
+    painter, finisher = model.bundle and RenderWorker(model, "cpu"), EncodeWorker(model, settings)
 
     def render(order, step):
         return before_step(order, step) or painter.render([(order, step)])[0]
 
-    methods = (Preparer(model, settings, "cpu").prepare, render, finisher.encode, finisher.finish)
-    gates = {"prepare": Gate(2, kept_for_previews=1), "render": Gate(1), "encode": Gate(1)}
+    methods = (TrackWorker(model, settings, "cpu").prepare, render, finisher.encode, finisher.finish)
+    gates = {
+        "prepare": PrioritySemaphore(2, kept_for_previews=1),
+        "render": PrioritySemaphore(1),
+        "encode": PrioritySemaphore(1),
+    }
     workers = Workers(*(partial(asyncio.to_thread, method) for method in methods), gates)
     port = free_port()
-    server = uvicorn.Server(uvicorn.Config(build_api(Office(settings, workers), model), port=port, log_level="error"))
+    server = uvicorn.Server(
+        uvicorn.Config(build_api(JobManager(settings, workers), model), port=port, log_level="error")
+    )
     (thread := threading.Thread(target=server.run, daemon=True)).start()
     wait_for(lambda: server.started)
     try:

@@ -59,8 +59,8 @@ def hub(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def bundle(tmp_path_factory):
+    from factories import write_random_bundle
     from hoi_core.store import locate
-    from shop import write_random_bundle
 
     return write_random_bundle(locate(tmp_path_factory.mktemp("bundle")), seed=0)
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from hoi_core.training import checkpoint, loop
+from hoi_core.dataset.shards import Dataset
+from hoi_core.training import checkpoint, trainer
 from hoi_core.training.checkpoint import Checkpoint
-from hoi_core.training.dataset import Dataset
 from hoi_core.training.job import TrainingJob, prepare_origin
 
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -75,8 +75,8 @@ def _rank(job, rank, scratch, fault):
             after_report(message.step)
 
     try:
-        loop.train(job, torch.device("cpu"), report)
-    except loop.Diverged:
+        trainer.train(job, torch.device("cpu"), report)
+    except trainer.Diverged:
         os._exit(DIVERGED)
     dist.destroy_process_group()
 

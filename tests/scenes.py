@@ -4,8 +4,8 @@ import cv2
 import numpy as np
 from skimage import data
 
-from footage import write_video
-from hoi_core.media.tables import VideoRow
+from hoi_core.tables.rows import VideoRow
+from videos import write_video
 
 FACE = np.s_[75:170, 180:270]  # of the astronaut
 

@@ -7,20 +7,20 @@ from pathlib import Path
 
 import numpy as np
 
-from hoi_core.layout.geometry import turn
-from hoi_core.media.sources import list_videos
-from hoi_core.preparation.cut import Cut
-from hoi_core.preparation.encode import Encode
+from hoi_core.dataset.shards import Dataset, encoding_of
+from hoi_core.layout.geometry import rotate_points
+from hoi_core.preparation.cut import CutStage
+from hoi_core.preparation.encode import LatentStage
 from hoi_core.preparation.items import Item, rejoined
 from hoi_core.preparation.selection import select
 from hoi_core.preparation.stage import Workspace
-from hoi_core.preparation.track import Follow
+from hoi_core.preparation.track import TrackStage
 from hoi_core.recipe import STAGES
-from hoi_core.training.dataset import Dataset, encoding_of
+from hoi_core.tables.sources import list_videos
 from hoi_jobs import api
 from hoi_jobs.api.arguments import validated
-from hoi_jobs.naming import open_recipe
 from hoi_jobs.parser import build_parser
+from hoi_jobs.resolve import open_recipe
 
 ROOT = Path(__file__).parents[1]
 
@@ -60,7 +60,7 @@ def as_flags(overrides):
 
 def run_stages(rows, workspace):
     """An item for each row, through `hoi prepare`'s stages without Ray."""
-    stages, finished = [stage(workspace) for stage in (Cut, Follow, Encode)], []
+    stages, finished = [stage(workspace) for stage in (CutStage, TrackStage, LatentStage)], []
     for row in rows:
         items = [Item(row=row)]
         for stage in stages:
@@ -99,4 +99,4 @@ def recipe_in(words):
 def box_mask(box, shape):
     """The pixels whose centres lie in an oriented box."""
     centres = np.dstack(np.indices(shape)[::-1]) + 0.5
-    return (np.abs(turn(centres - box[:2], -box[4])) <= np.array(box[2:4]) / 2).all(axis=-1)
+    return (np.abs(rotate_points(centres - box[:2], -box[4])) <= np.array(box[2:4]) / 2).all(axis=-1)

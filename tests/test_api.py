@@ -12,10 +12,10 @@ import pytest
 from ruamel.yaml import YAML
 from upath import UPath
 
+from factories import as_arguments, pixels_of, write_photo, write_source
 from hoi_jobs import api
 from hoi_jobs.cli import main
-from hoi_jobs.naming import open_recipe
-from shop import as_arguments, pixels_of, write_photo, write_source
+from hoi_jobs.resolve import open_recipe
 from support import QUICK, command_line, example, recipe_of
 
 

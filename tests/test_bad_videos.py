@@ -9,11 +9,11 @@ import pillow_heif
 import pytest
 from PIL import Image
 
-from footage import noisy, numbered, numbers_of, remux, write_video
 from hoi_core.errors import InputError
 from hoi_core.media.mp4 import write_mp4
 from hoi_core.media.sound import Sound
 from hoi_core.media.video import Timeline, Video
+from videos import noisy, numbered, numbers_of, remux, write_video
 
 INDEX_FIRST = {"movflags": "+faststart"}
 

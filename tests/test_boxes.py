@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from hoi_core.layout.box_track import BoxTrack
+from hoi_core.layout.geometry import BoxTrack
 from hoi_core.layout.product import Product
 from hoi_core.studio.products import make_product
 from hoi_core.studio.scene import FPS, Scene
@@ -18,28 +18,28 @@ CAN = (100, 75, 30, 80, 0.2)
 def test_a_ragged_disc_does_not_spin():
     rng, (y, x) = np.random.default_rng(0), np.indices(SHAPE)
     discs = [np.hypot(x - 60 - frame, y - 75) < 30 + rng.normal(0, 0.5, SHAPE) for frame in range(60)]
-    assert np.degrees(np.abs(fit_boxes(discs, fps=30).steady[:, 4])).max() < 3
+    assert np.degrees(np.abs(fit_boxes(discs, fps=30).smoothed[:, 4])).max() < 3
 
 
 def test_a_handle_does_not_tilt_the_box():
     handle = box_mask((128, 55, 36, 36, 0.6), SHAPE) & ~box_mask((128, 55, 26, 26, 0.6), SHAPE)
     mug = box_mask((90, 75, 56, 64, 0), SHAPE) | handle
-    assert abs(np.degrees(fit_boxes([mug] * 20, fps=30).steady[0, 4])) < 3
+    assert abs(np.degrees(fit_boxes([mug] * 20, fps=30).smoothed[0, 4])) < 3
 
 
 def test_a_passing_hand_neither_shrinks_nor_moves_the_box():
     masks = [box_mask(CAN, SHAPE) for _ in range(60)]
     for mask in masks[25:35]:
         mask[80:] = False
-    steady = fit_boxes(masks, fps=30).steady
-    assert np.abs(steady[:, :4] - steady[0, :4]).max() < 4
-    assert np.degrees(np.abs(steady[:, 4] - CAN[4])).max() < 3
+    smoothed = fit_boxes(masks, fps=30).smoothed
+    assert np.abs(smoothed[:, :4] - smoothed[0, :4]).max() < 4
+    assert np.degrees(np.abs(smoothed[:, 4] - CAN[4])).max() < 3
 
 
 def test_the_box_follows_an_object_that_comes_closer():
     heights = np.linspace(40, 110, 60)
-    steady = fit_boxes([box_mask((100, 75, height / 2, height, 0), SHAPE) for height in heights], fps=30).steady
-    assert steady[:, 3] == pytest.approx(heights, rel=0.12)
+    smoothed = fit_boxes([box_mask((100, 75, height / 2, height, 0), SHAPE) for height in heights], fps=30).smoothed
+    assert smoothed[:, 3] == pytest.approx(heights, rel=0.12)
 
 
 def test_an_object_hidden_for_a_moment_comes_back_turned_as_it_was():
@@ -47,20 +47,20 @@ def test_an_object_hidden_for_a_moment_comes_back_turned_as_it_was():
     masks = [box_mask((*CAN[:4], angle), SHAPE) & (not 40 <= frame < 44) for frame, angle in enumerate(angles)]
     track = fit_boxes(masks, fps=30)
     assert np.flatnonzero(~track.present).tolist() == [40, 41, 42, 43]
-    assert track.steady[44:, 4] == pytest.approx(angles[44:], abs=0.1)
+    assert track.smoothed[44:, 4] == pytest.approx(angles[44:], abs=0.1)
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_studio_boxes_are_found_again_under_the_fingers(seed):
     scene, product = Scene(seed, 30, 256, 192), Product(make_product(seed))
-    steady, true = fit_boxes((shot.product for shot in scene.film(product)), FPS).steady, scene.boxes(product)
-    assert np.abs(steady[:, :4] - true[:, :4]).mean() < 4
-    assert np.degrees(np.abs(steady[:, 4] - true[:, 4])).mean() < 6
+    smoothed, true = fit_boxes((shot.product for shot in scene.film(product)), FPS).smoothed, scene.boxes(product)
+    assert np.abs(smoothed[:, :4] - true[:, :4]).mean() < 4
+    assert np.degrees(np.abs(smoothed[:, 4] - true[:, 4])).mean() < 6
 
 
 def test_the_reference_comes_from_outside_the_window_unless_that_hides_the_object():
-    def clearest(*clearness, cuts=()):
-        return clearest_frame(BoxTrack(np.ones((4, 5)), np.ones((4, 5)), np.array(clearness), cuts), range(1, 3))
+    def clearest(*visibility, cuts=()):
+        return clearest_frame(BoxTrack(np.ones((4, 5)), np.ones((4, 5)), np.array(visibility), cuts), range(1, 3))
 
     assert clearest(0.8, 1, 1, 0.9) == 3
     assert clearest(0.2, 1, 0.9, 0.3) == 1

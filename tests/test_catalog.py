@@ -11,22 +11,22 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
+from factories import BLUE, GREEN, RECIPE, as_arguments, pixels_of, write_photo, write_random_bundle, write_source
 from hoi_core.bundle import Bundle
 from hoi_core.catalog.folder import Folder
 from hoi_core.catalog.pairs import file_name, list_pairs
-from hoi_core.catalog.plan import Plan, Request
+from hoi_core.catalog.plan import CatalogPlan, Request
 from hoi_core.catalog.results import write_results
 from hoi_core.lease import lease
 from hoi_core.media.masks import masks_digest
-from hoi_core.media.sources import list_products, list_videos
 from hoi_core.metrics.scores import Scores
-from hoi_core.render.model import Model
+from hoi_core.render.renderer import Renderer
 from hoi_core.store import content_digest, locate
+from hoi_core.tables.sources import list_products, list_videos
 from hoi_jobs.cli import main
-from hoi_pipelines.experiments import connect
-from hoi_pipelines.runtime import ray_session
+from hoi_pipelines.cluster.session import ray_session
+from hoi_pipelines.mlflow_runs import connect
 from nodes import in_background, kill_family, wait_for
-from shop import BLUE, GREEN, RECIPE, as_arguments, pixels_of, write_photo, write_random_bundle, write_source
 from support import ONE_WORKER, command_line
 
 CLIMBER = "../<b>up"
@@ -306,7 +306,9 @@ def test_the_review_page_shows_ids_as_text_and_plays_a_result(made, page):
 
 def test_the_review_page_puts_the_worst_of_ten_thousand_first_and_holds_one_page(root, bundle, page):
     pairs = list_pairs(list_videos(root / "videos.csv"), list_products(root / "products.csv"), None)
-    plan = Plan(Request(pairs, Model.of("", RECIPE, Bundle.open(bundle)), Folder(root / "out"), root / "cache"))
+    plan = CatalogPlan(
+        Request(pairs, Renderer.of("", RECIPE, Bundle.open(bundle)), Folder(root / "out"), root / "cache")
+    )
     entry, plan.entries = plan.entries["plain/00123"], {}
     for number, flicker in enumerate(np.random.default_rng(0).permutation(10_000) / 1000):
         record = entry.record.model_copy(deep=True)

@@ -9,8 +9,8 @@ import torch
 
 from hoi_core.store import locate
 from hoi_core.training.checkpoint import Checkpoint
-from hoi_core.training.job import read_pin
-from hoi_pipelines.experiments import connect
+from hoi_core.training.job import read_run_config
+from hoi_pipelines.mlflow_runs import connect
 from nodes import free_port, in_background, kill_family, local_cluster, wait_for
 from ranks import job_for, losses_of, saved
 from support import QUICK, command_line, prepare_here, recipe_of
@@ -50,12 +50,12 @@ def test_a_run_survives_a_lost_node(dataset, train, folder):
             wait_for(lambda: any(stage.glob("checkpoints/*/checkpoint.json")) or job.poll() is not None)
             kill_family(doomed)
             wait_for(lambda: "a node was lost" in log.read_text() or job.poll() is not None)
-            assert 0 < Checkpoint.latest(stage).progress.step < STEPS, log.read_text()
+            assert 0 < Checkpoint.latest(stage).meta.step < STEPS, log.read_text()
             nodes.start_worker()
             assert job.wait(600) == 0, log.read_text()
 
     undisturbed = job_for("video", RECIPE, dataset, folder / "undisturbed")
-    history = connect()[0].get_metric_history(read_pin(stage)["run_id"], "loss")
+    history = connect()[0].get_metric_history(read_run_config(stage)["run_id"], "loss")
     assert sorted(metric.step for metric in history) == list(range(1, STEPS + 1))
     assert {metric.step: metric.value for metric in history} == pytest.approx(losses_of(undisturbed), abs=1e-5)
     assert torch.allclose(saved(stage), saved(undisturbed.folder), atol=1e-5)

@@ -8,13 +8,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hoi_core.dataset.shards import Sample
 from hoi_core.layout.product import Product
-from hoi_core.models.codecs import CosineCodec
+from hoi_core.models.autoencoder import CosineAutoencoder
 from hoi_core.models.conditioning import Conditioner, Window, to_frames
 from hoi_core.studio.products import make_product
 from hoi_core.studio.swaps import StudioSwap
-from hoi_core.training.dataset import Sample
-from hoi_core.training.order import SampleOrder, share_of
+from hoi_core.training.sampler import BucketSampler, share_of
 from support import recipe_of
 
 
@@ -32,7 +32,7 @@ KEY_FRAME = to_frames(pixels(3))[0]
 
 
 def test_the_cosine_codec_is_causal_like_the_vae_and_keeps_what_it_encodes():
-    codec, video = CosineCodec(28, moving=True), pixels(0) / 2
+    codec, video = CosineAutoencoder(28, moving=True), pixels(0) / 2
     latents = codec.encode(video)
     assert latents.shape == (1, 28, 3, 4, 8)
     assert torch.allclose(codec.encode(video[:, :, :5]), latents[:, :, :2], atol=1e-6)
@@ -55,7 +55,9 @@ def test_fusion_is_equation_one():
 def test_frame_zero_is_the_key_frame_and_is_known():
     given = conditioner().video(Window(pixels(0), pixels(1), HOLE), KEY_FRAME)
     assert not given["hole"][:, :, 0].any()
-    assert torch.allclose(given["condition"][:, :, :1], CosineCodec(64, True).encode(pixels(3)[:, :, :1]), atol=0.01)
+    assert torch.allclose(
+        given["condition"][:, :, :1], CosineAutoencoder(64, True).encode(pixels(3)[:, :, :1]), atol=0.01
+    )
 
 
 def test_without_a_key_frame_frame_zero_has_a_hole_like_the_rest():
@@ -85,7 +87,7 @@ SAMPLES = [Sample("shard", row, (32, 32) if row % 3 else (32, 64)) for row in ra
 
 
 def test_an_epoch_has_every_sample_and_a_step_has_one_bucket():
-    steps = [[sample for sample, _ in SampleOrder(SAMPLES, 4, seed=0).at(step)] for step in range(12)]
+    steps = [[sample for sample, _ in BucketSampler(SAMPLES, 4, seed=0).at(step)] for step in range(12)]
     assert all(len(step) == 4 and len({sample.bucket for sample in step}) == 1 for step in steps)
     assert set(np.concatenate(steps[:6])) == set(np.concatenate(steps[6:])) == set(SAMPLES)
     assert steps[:6] != steps[6:]
@@ -93,7 +95,7 @@ def test_an_epoch_has_every_sample_and_a_step_has_one_bucket():
 
 @given(st.integers(1, 40), st.sampled_from([1, 3, 8, 24, 32]), st.integers(1, 4))
 def test_any_number_of_workers_shares_the_same_batch_in_equally_many_passes(batch, workers, micro_batch):
-    whole = SampleOrder(SAMPLES, batch, seed=0).at(7)
+    whole = BucketSampler(SAMPLES, batch, seed=0).at(7)
     shares = [share_of(whole, worker, workers, micro_batch) for worker in range(workers)]
     assert len({len(passes) for passes in shares}) == 1
     counted = [micro for passes in shares for micro in passes if micro.counts]

@@ -17,11 +17,11 @@ import psutil
 import pytest
 
 from chained_windows import measure_chains
-from footage import times_of
 from hoi_core.bundle import Bundle
 from hoi_core.store import locate
 from nodes import family_of, in_background, short_folder
 from support import QUICK, as_flags, command_line, hoi
+from videos import times_of
 
 ASK_RAY = "import sys, ray; ray._raylet.GcsClient(sys.argv[1]).internal_kv_keys(b'', timeout=20)"
 

@@ -8,8 +8,8 @@ from typing import get_args
 import pytest
 from pydantic import BaseModel
 
-from hoi_core.media.sources import list_products, list_videos
 from hoi_core.recipe import Recipe
+from hoi_core.tables.sources import list_products, list_videos
 from hoi_jobs import api
 from hoi_jobs.parser import build_parser
 from support import ROOT, example, recipe_in, recipe_of

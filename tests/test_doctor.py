@@ -7,10 +7,10 @@ from unittest.mock import Mock
 
 import pytest
 
+from factories import write_photo
 from hoi_core.store import locate
-from hoi_pipelines import shared_paths
+from hoi_pipelines.cluster import shared_paths
 from nodes import free_port, local_cluster
-from shop import write_photo
 from support import QUICK, as_flags, hoi, prepare_here, recipe_of
 
 GATED = "black-forest-labs/FLUX.1-Fill-dev"

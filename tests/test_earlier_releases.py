@@ -6,13 +6,13 @@ import subprocess
 import pytest
 
 from client import service, serving
+from factories import RECIPE, pixels_of, write_photo, write_source
 from hoi_core.bundle import Bundle
-from hoi_core.render.model import Model
-from hoi_core.render.order import Tasks
-from hoi_core.training.dataset import Dataset
+from hoi_core.dataset.shards import Dataset
+from hoi_core.render.plan import RenderPlan
+from hoi_core.render.renderer import Renderer
 from hoi_jobs import api
 from nodes import wait_for
-from shop import RECIPE, pixels_of, write_photo, write_source
 from support import QUICK, ROOT, as_flags, hoi
 
 pytestmark = pytest.mark.full
@@ -60,8 +60,10 @@ def test_a_service_keeps_its_results_and_verdicts_and_finishes_its_jobs(then, bu
     assert not (store / "results" / f"{unfinished}.mp4").exists()
     stored, rendered = set(store.glob("work/*/*/window-*.parquet")), []
 
-    model = Model.of("random", RECIPE, Bundle.open(bundle))
-    with service(model, store, lambda order, step: rendered.append(Tasks(order, RECIPE).step_path(step))) as client:
+    model = Renderer.of("random", RECIPE, Bundle.open(bundle))
+    with service(
+        model, store, lambda order, step: rendered.append(RenderPlan(order, RECIPE).step_path(step))
+    ) as client:
         assert client.job(done) == job
         assert client.get(f"/jobs/{done}/result").content == result
         assert client.post("/jobs", **request).json()["id"] == done

@@ -5,15 +5,15 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from footage import write_video
+from factories import pixels_of
 from hoi_core.media.video import Video
 from hoi_core.store import locate
 from hoi_core.studio.files import write_clip
 from hoi_core.studio.swaps import StudioSwap
 from hoi_jobs.cli import main
-from hoi_pipelines.experiments import connect
-from hoi_pipelines.runtime import ray_session
-from shop import pixels_of
+from hoi_pipelines.cluster.session import ray_session
+from hoi_pipelines.mlflow_runs import connect
+from videos import write_video
 
 IDS, FRAMES = ("00123", "<b>two", "three", "four"), 10
 ONLY_DINOV2 = ["--set", "judges={dino: null, inception: null, amt: null}", "--set", "rendering.workers=1"]

@@ -7,12 +7,12 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from PIL import Image
 
-from footage import noisy, write_video
 from hoi_core.media.mp4 import write_mp4
 from hoi_core.media.photo import read_photo
 from hoi_core.media.sound import Sound
 from hoi_core.media.video import Video
 from hoi_core.store import locate
+from videos import noisy, write_video
 
 
 class FailingStore(MemoryFileSystem):

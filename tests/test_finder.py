@@ -7,7 +7,6 @@ import pytest
 import torch
 from PIL import Image
 
-from footage import write_video
 from hoi_core.errors import ModelError
 from hoi_core.media.video import Video
 from hoi_core.recipe import Tracking
@@ -20,6 +19,7 @@ from hoi_core.tracking.tracker import Tracker
 from hoi_jobs.cli import main
 from scenes import presenter, square_shot, write_masks
 from support import QUICK, as_flags, prepare_here, recipe_of
+from videos import write_video
 
 SETTINGS = ["tracking.size=256", "tracking.looks=1"]
 SHOWN, ON_THE_WALL = (130, 300, 6), (400, 10, 0)

@@ -5,11 +5,11 @@ import logging
 import numpy as np
 import pytest
 
-from footage import numbered, remux, write_video
 from hoi_core.errors import InputError
 from hoi_core.media.colour import ColourTags
 from hoi_core.media.mp4 import write_mp4
 from hoi_core.media.video import Video
+from videos import numbered, remux, write_video
 
 PQ, HLG = 16, 18
 TEN_BIT_HEVC = {"codec": "libx265", "pixel_format": "yuv420p10le"}

@@ -10,15 +10,15 @@ import pillow_heif
 import pytest
 from PIL import Image
 
-from footage import noisy, numbered, write_video
 from hoi_core.errors import InputError
 from hoi_core.media.masks import Masks, read_masks
 from hoi_core.media.photo import open_image, read_photo
-from hoi_core.media.tables import ProductRow
 from hoi_core.media.video import Video
+from hoi_core.tables.rows import ProductRow
 from hoi_core.tracking.cutout import given_outline
 from hoi_core.tracking.faces import Sighting
 from hoi_core.tracking.track import Notes, Track
+from videos import noisy, numbered, write_video
 
 PHOTO = numbered(17)[16]
 MASKS = [np.arange(64) // 4 == frame * np.ones((48, 1)) for frame in range(12)]

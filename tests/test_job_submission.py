@@ -17,12 +17,12 @@ from mlflow import MlflowClient
 from ruamel.yaml import YAML
 
 from client import Client
+from factories import write_photo
 from hoi_core.bundle import Bundle
 from hoi_core.media.video import Video
 from hoi_pipelines.registry import register_bundle
 from manifests import KUBERNETES, built, serve_config
 from nodes import free_port, in_background, local_cluster, wait_for
-from shop import write_photo
 from support import QUICK, ROOT, as_flags, hoi
 
 pytestmark = pytest.mark.full

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from footage import write_video
 from hoi_core.media.mp4 import write_mp4
 from hoi_core.media.video import Video
 from hoi_core.tracking.faces import Sighting, steady_faces
 from hoi_jobs.cli import main
 from scenes import FACE, presenter, write_masks
+from videos import write_video
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from hoi_core.layout.paste import anchor_colour, paste_back
-from hoi_core.layout.plan import plan_swap
+from hoi_core.layout.placement import plan_swap
 from hoi_core.layout.product import Product
 from hoi_core.layout.view import View, chain_windows, plan_views
 from hoi_core.recipe import Views
@@ -52,7 +52,7 @@ def test_the_product_keeps_its_shape_and_takes_the_old_area(box, product, scale)
     track = fit_boxes([box_mask(box, SHAPE)], fps=30)
     (placed,) = plan_swap(track, product, SHAPE, OURS, scale).boxes
     assert placed[2] / placed[3] == pytest.approx(product.aspect)
-    assert placed[2] * placed[3] == pytest.approx(track.steady[0, 2] * track.steady[0, 3] * scale**2)
+    assert placed[2] * placed[3] == pytest.approx(track.smoothed[0, 2] * track.smoothed[0, 3] * scale**2)
 
 
 @given(st.floats(20, 60), st.floats(20, 90), st.integers(40, 120), st.sampled_from([-1, 1]), st.floats(-0.5, 0.5))

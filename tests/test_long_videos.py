@@ -5,23 +5,23 @@ import numpy as np
 import pytest
 import torch
 
-from footage import noisy, numbered, numbers_of, sound_packets, times_of, write_video
+from factories import RECIPE, as_arguments, write_photo, write_source
 from hoi_core.bundle import Bundle
-from hoi_core.layout.plan import plan_swap
+from hoi_core.layout.placement import plan_swap
 from hoi_core.layout.product import Product
 from hoi_core.media import video as reader
 from hoi_core.media.mp4 import write_mp4
 from hoi_core.media.photo import read_photo
 from hoi_core.media.video import Video
 from hoi_core.render.dit import DitRenderer
-from hoi_core.render.model import Model
+from hoi_core.render.renderer import Renderer
 from hoi_core.render.steps import plan_steps
 from hoi_core.render.swap import swap_frames
 from hoi_core.studio.swaps import StudioSwap
 from hoi_core.tracking.boxes import fit_boxes
 from hoi_jobs.cli import main
 from scenes import joined, square_shot, write_masks
-from shop import RECIPE, as_arguments, write_photo, write_source
+from videos import noisy, numbered, numbers_of, sound_packets, times_of, write_video
 
 WINDOW = RECIPE.views.window
 
@@ -82,7 +82,7 @@ def test_steps_and_chunks_give_the_pixels_of_one_pass_across_cuts_and_absences(f
     in_chunks = [frame for start in sorted(chunks) for frame in chunks[start]]
     assert np.array_equal(in_chunks, list(swap_frames(video.frames(), layout, dits)))
     with av.open(str(folder / "out.mp4")) as container:
-        digest = Model.of("", RECIPE, Bundle.open(bundle)).digest
+        digest = Renderer.of("", RECIPE, Bundle.open(bundle)).digest
         assert container.metadata["comment"] == f"Synthetically edited by idit-hoi (both DiTs, model {digest}, seed 5)"
 
 

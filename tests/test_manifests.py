@@ -20,7 +20,7 @@ from ruamel.yaml import YAML
 from hoi_core.models.architecture import config_of
 from hoi_core.recipe import STAGES
 from hoi_core.training.job import check_ulysses
-from hoi_core.training.order import busy_share
+from hoi_core.training.sampler import busy_share
 from hoi_pipelines.registry import split_model_name
 from manifests import KUBERNETES, built, program, serve_config
 from support import ROOT, example, recipe_in

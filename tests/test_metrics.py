@@ -8,17 +8,17 @@ import transformers
 from safetensors.torch import save_file
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
-from hoi_core.evaluation.summary import Figure
+from factories import RECIPE
+from hoi_core.evaluation.summary import MeanWithCI
 from hoi_core.metrics.checks import Checker
+from hoi_core.metrics.extractors import FeatureExtractors, optional_dino
 from hoi_core.metrics.features import frechet_distance, subject_consistency
-from hoi_core.metrics.judges import Panel, optional_dino
 from hoi_core.metrics.pixels import psnr, ssim_map
 from hoi_core.metrics.smoothness import Smoothness, between_by_flow
 from hoi_core.recipe import Judges
 from hoi_core.studio.scene import FPS
 from hoi_core.studio.swaps import StudioSwap
 from hoi_core.tracking.boxes import fit_boxes
-from shop import RECIPE
 
 NONE = dict.fromkeys(Judges.model_fields)
 
@@ -128,7 +128,7 @@ def test_a_slow_change_of_colour_is_drift_and_no_flicker(swap):
 
 
 def test_an_interval_is_over_clips_not_over_their_videos():
-    figure = Figure.over_clips([("a", 1), ("b", 2), *[("c", 3)] * 50])
+    figure = MeanWithCI.over_clips([("a", 1), ("b", 2), *[("c", 3)] * 50])
     assert (figure.mean, figure.clips) == (2, 3)
     assert figure.high - 2 == pytest.approx(4.303 / 3**0.5, abs=1e-3)  # Student's t for 2 degrees of freedom
 
@@ -145,10 +145,11 @@ def test_the_papers_networks_load_from_files_and_others_are_missing(folder, monk
     save_file(reference.state_dict(), str(folder / "inception.safetensors"))
 
     given = {"dino": str(folder / "dino"), "inception": str(folder / "inception.safetensors")}
-    panel, frame = Panel(Judges(**NONE | given), "cpu"), StudioSwap(0, 1).truth[0].frame
-    assert panel.dino(frame).shape == (16,)
-    assert np.array_equal(panel.inception(frame), reference(torch.tensor(frame).permute(2, 0, 1)[None])[0][0])
-    assert sorted(panel.missing) == ["amt", "dinov2"]
+    extractors, frame = FeatureExtractors(Judges(**NONE | given), "cpu"), StudioSwap(0, 1).truth[0].frame
+    assert extractors.dino(frame).shape == (16,)
+    assert np.array_equal(extractors.inception(frame), reference(torch.tensor(frame).permute(2, 0, 1)[None])[0][0])
+    assert sorted(extractors.missing) == ["amt", "dinov2"]
     assert (
-        "did not load" in Panel(Judges(**NONE | {"inception": str(folder / "pickle.pth")}), "cpu").missing["inception"]
+        "did not load"
+        in FeatureExtractors(Judges(**NONE | {"inception": str(folder / "pickle.pth")}), "cpu").missing["inception"]
     )

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
+from hoi_core.dataset.pairs import TrainingClip, draw_pairs, encode_pair
 from hoi_core.layout.view import View
 from hoi_core.models.conditioning import Conditioner
 from hoi_core.recipe import STAGES
 from hoi_core.tracking.boxes import fit_boxes
 from hoi_core.tracking.reference import clearest_frame, cut_reference
-from hoi_core.training.pairs import TrainingClip, draw_pairs, encode_pair
 from scenes import square_shot
 from support import QUICK, recipe_of
 
@@ -31,7 +31,7 @@ def clip():
 
     def reference_for(window):
         index = clearest_frame(boxes, window)
-        return cut_reference(frames[index], masks[index], boxes.steady[index])
+        return cut_reference(frames[index], masks[index], boxes.smoothed[index])
 
     return TrainingClip((48, 64), boxes, None, lambda window: iter(frames[window]), reference_for)
 

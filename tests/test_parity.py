@@ -12,7 +12,7 @@ from hoi_core.models.architecture import transformer_class
 from hoi_core.models.conditioning import Conditioner, Window, to_pixels
 from hoi_core.models.denoisers import make_denoiser
 from hoi_core.models.flow import sample
-from hoi_core.models.pretrained import load_strictly
+from hoi_core.models.loading import load_strictly
 from hoi_core.models.prompts import embed_prompts
 from hoi_core.recipe import STAGES
 from hoi_core.studio.products import make_product

@@ -9,7 +9,7 @@ from hoi_core.models.architecture import config_of
 from hoi_core.recipe import STAGES
 from hoi_core.training.checkpoint import Checkpoint
 from hoi_core.training.cost import step_flops, trace_memory
-from hoi_core.training.forecast import COMFORTABLE_GIB, GIB
+from hoi_core.training.estimate import COMFORTABLE_GIB, GIB
 from hoi_jobs.cli import main
 from ranks import job_for, losses_of
 from support import QUICK, as_flags, prepare_here, recipe_of

@@ -3,7 +3,7 @@
 import pytest
 
 from hoi_core.errors import InputError
-from hoi_pipelines.pools import plan_pools, rendering_pools
+from hoi_pipelines.cluster.pools import plan_pools, rendering_pools
 from support import recipe_of
 
 MANY = dict.fromkeys(("cut", "track", "encode"), 19_000)

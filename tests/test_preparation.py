@@ -14,26 +14,26 @@ from botocore.exceptions import ClientError, EndpointConnectionError
 from s3fs.errors import translate_boto_error
 from safetensors.torch import load_file, save_file
 
-from footage import numbered, numbers_of, write_video
+from hoi_core.dataset.shards import encoding_of, shard_path
 from hoi_core.errors import InputError
 from hoi_core.listing import remembered_digest
 from hoi_core.media.clean_clips import CleanClip, write_clean_clip
 from hoi_core.media.masks import Masks
-from hoi_core.media.tables import VideoRow
 from hoi_core.media.video import Video
-from hoi_core.preparation.cut import Cut
+from hoi_core.preparation.cut import CutStage
 from hoi_core.preparation.filters import usable_runs
 from hoi_core.preparation.items import Item, Part, Problem, Unusable
 from hoi_core.preparation.ledger import Ledger
 from hoi_core.preparation.selection import assign_splits, check_splits, select
 from hoi_core.preparation.stage import Workspace
-from hoi_core.preparation.track import Follow
+from hoi_core.preparation.track import TrackStage
 from hoi_core.reports.dataset_page import write_dataset_page
 from hoi_core.store import content_digest
-from hoi_core.tracking.likeness import without_strangers
-from hoi_core.training.dataset import encoding_of, shard_path
+from hoi_core.tables.rows import VideoRow
+from hoi_core.tracking.likeness import drop_id_switches
 from scenes import joined, square_shot, write_masks, write_row
 from support import QUICK, on_tiny_hub, recipe_of, run_stages
+from videos import numbered, numbers_of, write_video
 
 
 def workspace_in(folder, *overrides, name="small"):
@@ -125,7 +125,7 @@ def test_a_mask_that_jumps_to_another_thing_is_dropped_there(folder):
     frames, masks = square_shot(0, 12, colour=(200, 40, 40))
     frames[:, :12, 50:], masks[4:8] = (30, 60, 200), False
     masks[4:8, :12, 50:] = True
-    kept = without_strangers(Video(write_video(folder / "in.mp4", frames)), Masks.of(masks), cuts=(), anchors=[0])
+    kept = drop_id_switches(Video(write_video(folder / "in.mp4", frames)), Masks.of(masks), cuts=(), anchors=[0])
     assert [mask.any() for mask in kept] == [True] * 4 + [False] * 4 + [True] * 4
 
 
@@ -163,9 +163,9 @@ def test_a_path_that_the_system_refuses_costs_only_itself(folder):
 
 def test_a_cache_that_a_node_cannot_see_is_not_blamed_on_the_clip(folder):
     row, workspace = VideoRow(id="a", video=write_row(folder, "a", *square_shot(0)).video), workspace_in(folder)
-    (item,) = Cut(workspace)(Item(row=row))
+    (item,) = CutStage(workspace)(Item(row=row))
     with pytest.raises(FileNotFoundError, match="every node must see the same cache"):
-        Follow(replace(workspace, cache=folder / "elsewhere"))(item)
+        TrackStage(replace(workspace, cache=folder / "elsewhere"))(item)
 
 
 def test_a_large_file_is_hashed_once_until_it_changes(folder, monkeypatch):

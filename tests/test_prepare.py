@@ -7,11 +7,11 @@ import subprocess
 import pyarrow.parquet as pq
 import pytest
 
-from hoi_core.preparation.cut import Cut
+from hoi_core.dataset.shards import Dataset, shard_path, stored_shards
+from hoi_core.preparation.cut import CutStage
 from hoi_core.store import locate
-from hoi_core.training.dataset import Dataset, shard_path, stored_shards
 from hoi_jobs.cli import main
-from hoi_pipelines.runtime import ray_session
+from hoi_pipelines.cluster.session import ray_session
 from nodes import in_background, kill_family, local_cluster, wait_for
 from scenes import joined, square_shot, write_row, write_table
 from support import QUICK, as_flags, command_line, prepare_here, recipe_of
@@ -123,26 +123,26 @@ class TestOnOneRay:
 
     @pytest.mark.full
     def test_many_unexpected_errors_commit_nothing(self, prepare, folder, monkeypatch):
-        class Breaks(Cut):
+        class Breaks(CutStage):
             def work(self, item):
                 if item.row.id != "a":
                     raise RuntimeError("cuDNN error")
                 super().work(item)
 
-        monkeypatch.setattr("hoi_pipelines.prepare.Cut", Breaks)
+        monkeypatch.setattr("hoi_pipelines.prepare.CutStage", Breaks)
         row = write_row(folder, "a", *square_shot(0))
         table = write_table(folder / "clips.csv", [row.model_copy(update={"id": name}) for name in "abcdefg"])
         assert "6 of 7 clips met an unexpected error" in prepare(table, status=1)
         assert not (folder / "dataset" / "dataset.json").exists()
 
     def test_a_file_that_kills_its_worker_costs_only_itself(self, prepare, folder, monkeypatch):
-        class Crashes(Cut):
+        class Crashes(CutStage):
             def work(self, item):
                 if item.row.id == "b":
                     os.kill(os.getpid(), signal.SIGKILL)
                 super().work(item)
 
-        monkeypatch.setattr("hoi_pipelines.prepare.Cut", Crashes)
+        monkeypatch.setattr("hoi_pipelines.prepare.CutStage", Crashes)
         monkeypatch.setattr("hoi_pipelines.parcels.PARCELS_AN_ACTOR", 1)  # all three in one parcel
         table = write_table(folder / "clips.csv", [write_row(folder, name, *square_shot(ord(name))) for name in "abc"])
         assert "left out b: its worker died 3 times" in prepare(table, status=3)

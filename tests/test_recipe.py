@@ -3,7 +3,7 @@ import pytest
 from hoi_core.errors import InputError
 from hoi_core.models.architecture import config_of
 from hoi_core.recipe import STAGES, build_recipe, read_recipe
-from hoi_jobs.naming import BUILT_IN
+from hoi_jobs.resolve import BUILT_IN
 from support import recipe_of
 
 

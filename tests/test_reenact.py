@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from footage import beep_time, numbered, sound_packets, times_of, write_video
 from hoi_core.media.video import Video
 from hoi_jobs.cli import main
+from videos import beep_time, numbered, sound_packets, times_of, write_video
 
 GOOD = [
     "in.mp4",

@@ -7,10 +7,10 @@ import pytest
 import torch
 from PIL import Image
 
-from hoi_core.layout.plan import plan_swap
+from hoi_core.layout.placement import plan_swap
 from hoi_core.layout.product import Product
 from hoi_core.layout.view import View, chain_windows, plan_views
-from hoi_core.media.fill import grow
+from hoi_core.media.morphology import dilate
 from hoi_core.metrics.pixels import psnr
 from hoi_core.models.architecture import blank_prompts, config_of, transformer_class
 from hoi_core.models.conditioning import Conditioner
@@ -76,7 +76,7 @@ def test_a_cut_gets_a_new_key_frame_and_boxes_of_its_own(dits, monkeypatch):
     swap, calls = StudioSwap(0, 8, 160, 120), calls_of(dits, monkeypatch)
     masks = [np.roll(shot.product, 30 * (frame >= 3), axis=1) for frame, shot in enumerate(swap.source)]
     boxes = fit_boxes(masks, FPS, cuts=[3])
-    assert np.allclose(boxes.steady[3:], fit_boxes(masks[3:], FPS).steady)
+    assert np.allclose(boxes.smoothed[3:], fit_boxes(masks[3:], FPS).smoothed)
     swap.render(plan_swap(boxes, swap.product, (120, 160), RECIPE), dits)
     assert calls == [("keyframe", 0), ("video", 0), ("keyframe", 3), ("video", 3)]
 
@@ -115,10 +115,10 @@ def test_finishing_restores_the_label_and_the_wall_but_neither_covers_fingers_no
         return psnr(fine, truth.frame, where) - psnr(plain, truth.frame, where)
 
     hole = swap.holes(layout)[0]
-    assert gain(grow(truth.product, -4)) > 3
-    assert gain((hole > 0.5) & ~grow(truth.product | source.product | truth.hand | source.hand, 4)) > 0
-    assert psnr(fine, truth.frame, grow(truth.fingers & truth.hand & source.fingers, -3)) > 22
-    assert psnr(fine, truth.frame, grow(source.product & ~truth.product, -1) & ~truth.hand) > 25
+    assert gain(dilate(truth.product, -4)) > 3
+    assert gain((hole > 0.5) & ~dilate(truth.product | source.product | truth.hand | source.hand, 4)) > 0
+    assert psnr(fine, truth.frame, dilate(truth.fingers & truth.hand & source.fingers, -3)) > 22
+    assert psnr(fine, truth.frame, dilate(source.product & ~truth.product, -1) & ~truth.hand) > 25
     assert np.array_equal(fine[hole == 0], source.frame[hole == 0])
 
 
@@ -138,5 +138,5 @@ def test_a_draft_leaves_nothing_of_the_old_object_and_keeps_the_fingers(number):
     layout = plan_swap(renderer.boxes, green, (288, 384), RECIPE)
     for shot, frame in zip(shots, swap_frames((shot.frame for shot in shots), layout, renderer), strict=True):
         assert np.abs(frame.astype(int) - magenta).sum(axis=-1).min() > 120
-        assert psnr(frame, shot.frame, grow(shot.fingers, -4)) > 40
+        assert psnr(frame, shot.frame, dilate(shot.fingers, -4)) > 40
         assert (frame == (0, 255, 0)).all(axis=-1).sum() > 0.4 * shot.product.sum()

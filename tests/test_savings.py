@@ -11,15 +11,15 @@ from safetensors.torch import save_file
 from torch.utils.flop_counter import FlopCounterMode
 
 import training_step
+from factories import RECIPE, pixels_of, write_photo, write_source
 from hoi_core.bundle import Bundle, load_denoiser
 from hoi_core.errors import InputError
 from hoi_core.models.architecture import config_of, sample_shapes
 from hoi_core.models.flow import sample
 from hoi_core.recipe import STAGES, build_recipe
-from hoi_core.render.model import Model
+from hoi_core.render.renderer import Renderer
 from hoi_jobs.cli import main
 from sampler import compare
-from shop import RECIPE, pixels_of, write_photo, write_source
 from support import for_both, hoi
 
 CPU, LAYER = torch.device("cpu"), "blocks.0.attn1.to_v"
@@ -103,9 +103,9 @@ def test_a_lora_is_merged_and_makes_another_model(bundle, folder, name):
     assert torch.allclose(after - before, up @ down, atol=1e-5)
     assert sample(merged, conditions(), [1, 2]).isfinite().all()
 
-    digest = Model.of("", changed(setting), Bundle.open(bundle)).digest
+    digest = Renderer.of("", changed(setting), Bundle.open(bundle)).digest
     save_file({key: 2 * value for key, value in weights.items()}, str(folder / "few-steps.safetensors"))
-    assert Model.of("", changed(setting), Bundle.open(bundle)).digest != digest
+    assert Renderer.of("", changed(setting), Bundle.open(bundle)).digest != digest
 
 
 def test_a_lora_for_another_model_is_refused(bundle, folder):

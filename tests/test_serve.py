@@ -11,10 +11,10 @@ import pytest
 import requests
 
 from client import Client, serving
+from factories import as_arguments, pixels_of, write_photo, write_source
 from hoi_core.service.settings import is_loopback
 from hoi_jobs.cli import main
 from nodes import family_of, kill_family, wait_for
-from shop import as_arguments, pixels_of, write_photo, write_source
 from support import ONE_WORKER
 
 

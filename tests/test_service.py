@@ -12,26 +12,26 @@ import pytest
 from PIL import Image
 
 from client import Client, service
-from footage import sound_packets
+from factories import GREEN, RECIPE, as_arguments, write_photo, write_source
 from hoi_core.bundle import Bundle
 from hoi_core.errors import RunFailed
 from hoi_core.progress import progress
-from hoi_core.render.model import Model
+from hoi_core.render.renderer import Renderer
 from hoi_core.service.admission import as_root
-from hoi_core.service.runner import WorkerLost
+from hoi_core.service.scheduler import WorkerLost
 from hoi_core.service.settings import digest_of
-from hoi_core.service.work import Trouble
+from hoi_core.service.workers import Trouble
 from hoi_core.tracking.tracker import Tracker
 from hoi_jobs.cli import main
 from nodes import wait_for
-from shop import GREEN, RECIPE, as_arguments, write_photo, write_source
+from videos import sound_packets
 
 TOKEN = "a-token-for-the-tests"
 
 
 @pytest.fixture(scope="module")
 def model(bundle):
-    return Model.of("random", RECIPE, Bundle.open(bundle))
+    return Renderer.of("random", RECIPE, Bundle.open(bundle))
 
 
 @pytest.fixture
@@ -277,7 +277,7 @@ def test_another_host_needs_a_token(store, monkeypatch, capsys, token, cause):
 
 
 def test_the_page_takes_a_user_from_two_files_to_a_stored_verdict(bundle, store, folder, page):
-    model = Model.of(
+    model = Renderer.of(
         "random",
         RECIPE.model_copy(update={"tracking": RECIPE.tracking.model_copy(update={"size": 128})}),
         Bundle.open(bundle),

@@ -16,8 +16,8 @@ from hoi_core.recipe import STAGES
 from hoi_core.store import locate, seed_from
 from hoi_core.training.checkpoint import PROMPTS, Checkpoint
 from hoi_core.training.job import check_ulysses
-from hoi_core.training.loop import learning_rate
-from hoi_core.training.order import SampleOrder
+from hoi_core.training.sampler import BucketSampler
+from hoi_core.training.trainer import learning_rate
 from ranks import (
     DIVERGED,
     job_for,
@@ -66,7 +66,7 @@ def plain(make_job):
         optimizer = torch.optim.AdamW(
             transformer.parameters(), betas=(0.9, 0.95), weight_decay=model.training.weight_decay
         )
-        order = SampleOrder(dataset.samples("train"), model.training.batch, seed_from(job.recipe.seed, stage))
+        order = BucketSampler(dataset.samples("train"), model.training.batch, seed_from(job.recipe.seed, stage))
         for step in range(1, model.training.steps + 1):
             samples, seeds = zip(*order.at(step - 1), strict=True)
             loss = flow_loss(denoiser, dataset.read(samples, stage), seeds).mean()
@@ -174,7 +174,7 @@ def test_a_kill_during_a_save_leaves_the_last_checkpoint_good(make_job, plain):
     codes, _ = run_ranks(job, killed_while_saving_step_six)
     assert codes[1] == -signal.SIGKILL
     assert (job.folder / "checkpoints" / "step-00000006").exists()
-    assert Checkpoint.latest(job.folder).progress.step == 3
+    assert Checkpoint.latest(job.folder).meta.step == 3
     assert_same_steps(run_ranks(job)[1], plain("video")[0], steps=range(4, 7))
     assert [folder.name for folder in (job.folder / "checkpoints").iterdir()] == ["step-00000006"]
 
@@ -197,7 +197,7 @@ def test_a_nan_on_one_rank_makes_all_skip_the_step(make_job, cluster):
     assert [step for step in metrics if "loss" in metrics[step]] == [1, 2, 4, 5, 6]
     assert metrics[6]["skipped_steps"] == 1
     two, three, four = (Checkpoint.open(job.folder / "checkpoints" / f"step-{step:08}") for step in (2, 3, 4))
-    for name in two.progress.files:
+    for name in two.meta.files:
         before, skipped, after = (load((each.folder / name).read_bytes()) for each in (two, three, four))
         assert all(torch.equal(before[key], skipped[key]) for key in before)
         assert not all(torch.equal(before[key], after[key]) for key in before)
@@ -208,7 +208,7 @@ def test_repeated_nans_stop_the_run_and_save_nothing_bad(make_job, cluster):
     job = make_job("video", cluster, "video.training.batch=2", "upkeep.max_skipped_steps=2")
     codes, _ = run_ranks(job, partial(nan_on_the_last_rank, range(4, 100)))
     assert codes == [DIVERGED, DIVERGED]
-    assert Checkpoint.latest(job.folder).progress.step == 3
+    assert Checkpoint.latest(job.folder).meta.step == 3
     assert saved(job.folder, prefix="").isfinite().all()
 
 

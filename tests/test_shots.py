@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from footage import write_video
 from hoi_core.media.shots import find_cuts
 from hoi_core.media.video import Video
 from scenes import square_shot
+from videos import write_video
 
 SCENE = square_shot(0, 1)[0][0]
 

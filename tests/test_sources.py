@@ -3,8 +3,8 @@
 import pytest
 
 from hoi_core.errors import InputError
-from hoi_core.media.sources import list_videos
 from hoi_core.store import locate
+from hoi_core.tables.sources import list_videos
 
 VIDEOS = ["00123.mp4", "Day [1]/IMG 手.MOV", "a.mkv", "a.mp4", "a/b/100%.ts"]
 OTHERS = ["notes.txt", "._a.mp4", ".trash/old.mp4", "a/dataset.json", "old/cache/clips/c.clip"]

@@ -4,15 +4,15 @@ import pytest
 import torch
 
 from hoi_core.bundle import Bundle
-from hoi_core.media.tables import VideoRow
+from hoi_core.dataset.shards import encoding_of
+from hoi_core.inputs.cache import ProductKeys, VideoKeys
 from hoi_core.recipe import STAGES
-from hoi_core.render.model import Model
-from hoi_core.render.order import Order
-from hoi_core.render.prepared import ProductKeys, VideoKeys
+from hoi_core.render.plan import RenderSpec
+from hoi_core.render.renderer import Renderer
 from hoi_core.store import fingerprint, seed_from
+from hoi_core.tables.rows import VideoRow
 from hoi_core.tracking.target import Target
 from hoi_core.tracking.tracker import Tracker
-from hoi_core.training.dataset import encoding_of
 from support import recipe_of
 
 EVERY_SECTION_CHANGED = [
@@ -62,9 +62,9 @@ def digests_of(recipe, folder):
         "recipe": fingerprint(recipe.model_dump(mode="json")),
         "encoding": fingerprint(encoding_of(recipe)),
         "bundle": bundle.digest,
-        "dits": Model.of("", recipe, bundle).digest,
-        "draft": Model.of("draft", recipe).digest,
-        "vace": Model.of("vace", recipe).digest,
+        "dits": Renderer.of("", recipe, bundle).digest,
+        "draft": Renderer.of("draft", recipe).digest,
+        "vace": Renderer.of("vace", recipe).digest,
     }
 
 
@@ -92,6 +92,6 @@ def test_the_work_key_and_a_windows_seed():
     video = VideoKeys(url="u", start=0, end=None, content="c", identity="i", index="x", track="t")
     product = ProductKeys(content="p", identity="q", cutout="r")
     places = {"cache": "c", "work": "w"}
-    spec = Order(video=video, product=product, scale=1, rotate=0, seed=7, renderer="dits", model="m", **places)
+    spec = RenderSpec(video=video, product=product, scale=1, rotate=0, seed=7, renderer="dits", model="m", **places)
     assert spec.key == "059c9bcf7dc0cc970ad1b2ee"
     assert seed_from(7, "video", 4) == 206888648690212620

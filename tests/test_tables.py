@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from hoi_core.errors import InputError
-from hoi_core.media.sources import list_videos
-from hoi_core.media.tables import VideoRow, read_table
+from hoi_core.tables.rows import VideoRow, read_table
+from hoi_core.tables.sources import list_videos
 
 CELLS = {"id": "00123", "video": "clips/é 1.mp4", "box": [1, 2, 30, 40], "at": 1.5}
 

@@ -5,9 +5,9 @@ import diffusers
 import numpy as np
 import pytest
 
+from factories import GREEN, pixels_of, write_photo
 from hoi_jobs.cli import main
 from scenes import square_shot, write_row
-from shop import GREEN, pixels_of, write_photo
 from support import as_flags
 
 MAGENTA = (255, 0, 255)

@@ -8,11 +8,11 @@ import av
 import numpy as np
 import pytest
 
-from footage import beep_time, noisy, numbered, numbers_of, remux, sound_packets, times_of, write_video
 from hoi_core.media.mp4 import write_mp4
 from hoi_core.media.sound import Sound
 from hoi_core.media.video import Timeline, Video
 from hoi_core.store import locate
+from videos import beep_time, noisy, numbered, numbers_of, remux, sound_packets, times_of, write_video
 
 
 def copy(video, out):

@@ -13,18 +13,18 @@ import torch
 from safetensors.torch import load_file
 
 from hoi_core.bundle import Bundle
+from hoi_core.dataset.shards import Dataset
 from hoi_core.lease import lease
 from hoi_core.media.video import Video
 from hoi_core.recipe import STAGES
 from hoi_core.store import locate
 from hoi_core.studio.products import make_product
 from hoi_core.training.checkpoint import Checkpoint
-from hoi_core.training.dataset import Dataset
-from hoi_core.training.job import read_pin
+from hoi_core.training.job import read_run_config
 from hoi_jobs.cli import main
-from hoi_pipelines.experiments import connect
+from hoi_pipelines.cluster.session import ray_session
+from hoi_pipelines.mlflow_runs import connect
 from hoi_pipelines.registry import registered_bundle
-from hoi_pipelines.runtime import ray_session
 from nodes import wait_for
 from support import QUICK, as_flags, for_both, on_tiny_hub, recipe_of
 
@@ -79,14 +79,14 @@ def reenacted(clips, model, folder, *flags):
 
 
 def history(folder, name="loss"):
-    metrics = connect()[0].get_metric_history(read_pin(folder)["run_id"], name)
+    metrics = connect()[0].get_metric_history(read_run_config(folder)["run_id"], name)
     return sorted((metric.step, metric.value) for metric in metrics)
 
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_mlflow_has_each_stages_run(run, dataset, stage):
     client, _ = connect()
-    logged = client.get_run(read_pin(run / stage)["run_id"])
+    logged = client.get_run(read_run_config(run / stage)["run_id"])
     assert logged.info.status == "FINISHED"
     assert logged.data.params[f"{stage}.training.steps"] == "6"
     assert logged.data.tags["dataset_fingerprint"] == Dataset(dataset).version
@@ -117,7 +117,7 @@ def test_a_run_keeps_its_dataset_and_says_so(run, dataset, folder, capsys):
     Dataset.commit(grown, manifest.model_copy(update={"clips": manifest.clips[1:]}))
     hoi("train", grown, "--out", run)
     assert "the dataset has changed" in capsys.readouterr().err
-    assert read_pin(run / "video")["dataset_version"] == Dataset(dataset).version
+    assert read_run_config(run / "video")["dataset_version"] == Dataset(dataset).version
 
 
 def test_exporting_a_runs_bundle_again_gives_its_version_another_alias(run):
@@ -141,10 +141,10 @@ def test_the_same_weights_with_other_settings_are_another_version(run, folder):
 
 
 def test_an_interrupt_stops_the_workers_though_ray_stays_connected(dataset, folder, monkeypatch):
-    monkeypatch.setattr("hoi_pipelines.experiments.Run.log", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr("hoi_pipelines.mlflow_runs.Run.log", Mock(side_effect=KeyboardInterrupt))
     hoi("train", dataset, "--out", folder, "--stage", "video", "--set", "video.training.steps=1000000", status=130)
     wait_for(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], 60)
-    assert connect()[0].get_run(read_pin(folder / "video")["run_id"]).info.status == "KILLED"
+    assert connect()[0].get_run(read_run_config(folder / "video")["run_id"]).info.status == "KILLED"
 
 
 @pytest.mark.full
@@ -157,8 +157,8 @@ def test_a_run_resumes_on_a_driver_with_another_mlflow_that_then_goes_down(run, 
     hoi("train", dataset, "--out", folder / "run", "--stage", "video")
     assert "MLflow missed an update: it is down" in capsys.readouterr().err
     assert [step for step, _ in history(folder / "run" / "video")] == [4, 5, 6]
-    tags = client.get_run(read_pin(folder / "run" / "video")["run_id"]).data.tags
-    assert tags["continues"] == read_pin(run / "video")["run_id"]
+    tags = client.get_run(read_run_config(folder / "run" / "video")["run_id"]).data.tags
+    assert tags["continues"] == read_run_config(run / "video")["run_id"]
 
 
 @pytest.mark.parametrize(
@@ -205,7 +205,7 @@ def test_a_run_that_diverges_fails_and_leaves_no_model(dataset, folder, capsys):
     flags = as_flags([*for_both("training.learning_rate=1e30"), "upkeep.max_skipped_steps=2"])
     hoi("train", dataset, "--out", folder, "--register", "diverged", *flags, status=1)
     assert "gradients were not finite for 2 steps" in capsys.readouterr().err
-    assert connect()[0].get_run(read_pin(folder / "video")["run_id"]).info.status == "FAILED"
+    assert connect()[0].get_run(read_run_config(folder / "video")["run_id"]).info.status == "FAILED"
     assert not (folder / "bundle").exists()
     assert not connect()[0].search_model_versions("name='diverged'")
 
@@ -220,7 +220,7 @@ def test_a_killed_worker_is_replaced_in_the_same_mlflow_run(dataset, folder):
             with suppress(psutil.NoSuchProcess):
                 if "TrainWork" in process.name():
                     process.kill()
-                    killed.append(Checkpoint.latest(folder / "broken" / "video").progress.step)
+                    killed.append(Checkpoint.latest(folder / "broken" / "video").meta.step)
 
     flags = ["--stage", "video", "--set", "video.training.steps=150"]
     hoi("train", dataset, "--out", folder / "steady", *flags)

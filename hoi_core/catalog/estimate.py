@@ -4,24 +4,24 @@ from contextlib import suppress
 from functools import cache, cached_property
 
 from hoi_core.catalog.pairs import Pair
-from hoi_core.catalog.plan import Entry, Plan
+from hoi_core.catalog.plan import CatalogPlan, Entry
 from hoi_core.errors import InputError
+from hoi_core.inputs.cache import TrackSummary
 from hoi_core.media.containers import stated_length
 from hoi_core.media.photo import may_be_transparent, read_photo
 from hoi_core.render.cost import Flops
-from hoi_core.render.prepared import Survey
 from hoi_core.store import locate
 from hoi_core.tracking.cutout import given_outline
 from hoi_core.tracking.track import Track, track_path
 from hoi_core.training.cost import PEAK_TFLOPS
 
 
-class Estimate:
+class CatalogEstimate:
     """It writes nothing and loads no model."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: CatalogPlan) -> None:
         self._plan = plan
-        self._survey, self._aspect = cache(self._find_survey), cache(self._find_aspect)
+        self._summary, self._aspect = cache(self._find_summary), cache(self._find_aspect)
         self._of_shape = cache(self._flops_of_shape)
         self.untracked: set[str] = set()
         self.uncut: set[str] = set()
@@ -58,16 +58,16 @@ class Estimate:
         return Flops(self._plan.model)
 
     def _flops_of_shape(self, video_id: str, aspect: float, scale: float, rotate: float) -> float:
-        found = self._survey(video_id)
-        return self._flops.of_swap(found, aspect, scale, rotate) if isinstance(found, Survey) else found
+        found = self._summary(video_id)
+        return self._flops.of_swap(found, aspect, scale, rotate) if isinstance(found, TrackSummary) else found
 
-    def _find_survey(self, video_id: str) -> Survey | float:
+    def _find_summary(self, video_id: str) -> TrackSummary | float:
         """Without a track, the most FLOPs that the video could take."""
         row, keys, inputs = self._plan.videos[video_id], self._plan.video_keys[video_id], self._plan.inputs
-        if inputs.prepared.survey_path(keys).exists():
-            return inputs.prepared.survey(keys)
+        if inputs.prepared.summary_path(keys).exists():
+            return inputs.prepared.summary(keys)
         if track_path(inputs.cache, keys.track).exists():
-            return Survey.of(Track.load(inputs.cache, keys.track))
+            return TrackSummary.of(Track.load(inputs.cache, keys.track))
         self.untracked.add(video_id)
         with suppress(InputError):  # its pairs will fail, at no cost
             seconds, fps = stated_length(locate(row.video), row.start, row.end)

@@ -18,7 +18,7 @@ from hoi_core.store import read_json, write_json
 VERSION = 1
 
 
-class Origin(BaseModel):
+class Provenance(BaseModel):
     """What a result is made from."""
 
     video_id: str
@@ -36,11 +36,11 @@ class Origin(BaseModel):
 class Record(BaseModel):
     """Written just before its result appears. It counts if a file of the outcome's size is there."""
 
-    origin: Origin
+    origin: Provenance
     outcome: Outcome
     finished_at: datetime
 
-    def state(self, wanted: Origin, size: int) -> Literal["changed", "stale", "current"]:
+    def state(self, wanted: Provenance, size: int) -> Literal["changed", "stale", "current"]:
         """`size` is that of the file in the result's place."""
         if self.origin.inputs_hash != wanted.inputs_hash or self.outcome.size != size:
             return "changed"
@@ -83,7 +83,7 @@ class Folder:
     def record(self, name: str) -> Record:
         return Record(**read_json(self.record_path(name), "catalog record", VERSION))
 
-    def current_record(self, name: str, wanted: Origin) -> Record | None:
+    def current_record(self, name: str, wanted: Provenance) -> Record | None:
         if not self.record_path(name).exists() or not self.result(name).exists():
             return None
         record = self.record(name)

@@ -9,8 +9,8 @@ from itertools import product as every_pairing
 from urllib.parse import quote
 
 from hoi_core.errors import InputError
-from hoi_core.media.tables import PairRow, ProductRow, VideoRow
 from hoi_core.store import fingerprint, seed_from
+from hoi_core.tables.rows import PairRow, ProductRow, VideoRow
 
 STATE, RESULTS, REVIEW = "_catalog", "results.parquet", "review.html"
 # What some file system, store or URL gives a meaning to; also leading dots, and what Windows drops at the end.

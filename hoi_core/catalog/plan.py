@@ -8,17 +8,17 @@ from typing import Literal, TypeAlias, TypeVar
 
 from upath import UPath
 
-from hoi_core.catalog.folder import Failure, Folder, Origin, Record
+from hoi_core.catalog.folder import Failure, Folder, Provenance, Record
 from hoi_core.catalog.pairs import Pair
 from hoi_core.errors import InputError, reading_input
-from hoi_core.media.tables import ProductRow, VideoRow
-from hoi_core.render.inputs import Inputs
-from hoi_core.render.model import Model
-from hoi_core.render.order import Order
-from hoi_core.render.prepared import ProductKeys, VideoKeys
+from hoi_core.inputs.cache import ProductKeys, VideoKeys
+from hoi_core.inputs.preparer import InputPreparer
+from hoi_core.render.plan import RenderSpec
+from hoi_core.render.renderer import Renderer
 from hoi_core.store import fingerprint
+from hoi_core.tables.rows import ProductRow, VideoRow
 
-State: TypeAlias = Literal["new", "changed", "stale", "current", "unusable"]
+PairState: TypeAlias = Literal["new", "changed", "stale", "current", "unusable"]
 Keys = TypeVar("Keys", VideoKeys, ProductKeys)
 Row = TypeVar("Row", VideoRow, ProductRow)
 READERS = 8  # threads that hash files
@@ -27,7 +27,7 @@ READERS = 8  # threads that hash files
 @dataclass(frozen=True)
 class Request:
     pairs: list[Pair]
-    model: Model
+    model: Renderer
     folder: Folder
     cache: UPath
     limit: int | None = None
@@ -40,22 +40,22 @@ class Request:
 @dataclass
 class Entry:
     pair: Pair
-    state: State
-    origin: Origin | None = None  # of the result that is asked for; None if an input cannot be read
+    state: PairState
+    origin: Provenance | None = None  # of the result that is asked for; None if an input cannot be read
     record: Record | None = None  # of the result that is there
     reason: str | None = None  # why it failed, in this run or the last that tried
 
 
-class Plan:
+class CatalogPlan:
     def __init__(self, request: Request) -> None:
         pairs, model, folder = request.pairs, request.model, request.folder
         self.model, self.folder, self._refresh = model, folder, request.refresh
-        self.inputs, for_draft = Inputs(model.recipe.tracking, request.cache), model.renderer == "draft"
+        self.inputs, for_draft = InputPreparer(model.recipe.tracking, request.cache), model.renderer == "draft"
         self.videos, self.products = {p.video.id: p.video for p in pairs}, {p.product.id: p.product for p in pairs}
         self.video_keys, self._unread_videos = _named(
-            self.videos, lambda row: self.inputs.name_video(row, for_draft, request.frames)
+            self.videos, lambda row: self.inputs.keys_of_video(row, for_draft, request.frames)
         )
-        self.product_keys, self._unread_products = _named(self.products, self.inputs.name_product)
+        self.product_keys, self._unread_products = _named(self.products, self.inputs.keys_of_product)
         self._records, self._sizes, self._failures = folder.records(), folder.sizes(), folder.failures()
         self.entries = {pair.name: self._entry(pair) for pair in pairs}
         self.removed = {name: record for name, record in self._records.items() if name not in self.entries}
@@ -68,8 +68,8 @@ class Plan:
         due = (entry for entry in self.entries.values() if self._is_due(entry.state))
         return sorted(due, key=lambda entry: bool(entry.reason))
 
-    def order(self, pair: Pair) -> Order:
-        return Order(
+    def order(self, pair: Pair) -> RenderSpec:
+        return RenderSpec(
             video=self.video_keys[pair.video.id],
             product=self.product_keys[pair.product.id],
             scale=pair.scale,
@@ -88,11 +88,11 @@ class Plan:
             if entry.reason and entry.origin
         }
 
-    def _origin(self, pair: Pair) -> Origin | None:
+    def _origin(self, pair: Pair) -> Provenance | None:
         video, product = self.video_keys.get(pair.video.id), self.product_keys.get(pair.product.id)
         if not video or not product:
             return None
-        return Origin(
+        return Provenance(
             video_id=pair.video.id,
             product_id=pair.product.id,
             inputs_hash=fingerprint(video.identity, product.identity, pair.scale, pair.rotate, pair.seed),
@@ -119,7 +119,7 @@ class Plan:
             entry.reason = failure.reason if is_same_try else None
         return entry
 
-    def _is_due(self, state: State) -> bool:
+    def _is_due(self, state: PairState) -> bool:
         return state in ("new", "changed") or (state == "stale" and self._refresh)
 
 

@@ -7,11 +7,11 @@ from urllib.parse import quote
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hoi_core.catalog.folder import Origin, Record
+from hoi_core.catalog.folder import Provenance, Record
 from hoi_core.catalog.pairs import RESULTS, REVIEW, STATE, Pair
-from hoi_core.catalog.plan import Entry, Plan
+from hoi_core.catalog.plan import CatalogPlan, Entry
 from hoi_core.reports.pages import write_html
-from hoi_core.store import staged
+from hoi_core.store import atomic_write
 
 CHECKS = ("product_score", "fidelity", "leftover", "flicker", "frozen")
 COLUMNS = {
@@ -35,14 +35,14 @@ ON_THE_PAGE = (
 STATUSES = ("failed", "done", "stale", "pending", "removed")
 
 
-def write_results(plan: Plan) -> list[dict[str, Any]]:
+def write_results(plan: CatalogPlan) -> list[dict[str, Any]]:
     rows = [_row(entry) for entry in plan.entries.values()]
     rows += [_of_record(name, record) | {"status": "removed"} for name, record in plan.removed.items()]
     extras = _passed_through([entry.pair for entry in plan.entries.values()])
     columns = {name: ([row.get(name) for row in rows], kind) for name, kind in COLUMNS.items()}
     columns |= {name: ([*cells, *[None] * len(plan.removed)], pa.string()) for name, cells in extras.items()}
     table = pa.table({name: pa.array(map(encodable, cells), kind) for name, (cells, kind) in columns.items()})
-    with staged(plan.folder.root / RESULTS) as partial:
+    with atomic_write(plan.folder.root / RESULTS) as partial:
         pq.write_table(table, partial)
     _write_page(plan, rows)
     plan.folder.save_failures(plan.failures())
@@ -60,7 +60,7 @@ def _row(entry: Entry) -> dict[str, Any]:
     return known | {"status": "failed" if entry.reason else "pending", "reason": reason}
 
 
-def _of_origin(origin: Origin) -> dict[str, Any]:
+def _of_origin(origin: Provenance) -> dict[str, Any]:
     return origin.model_dump(exclude={"flops", "fingers_hash"})
 
 
@@ -94,7 +94,7 @@ def encodable(cell: Any) -> Any:
     return cell.encode(errors="backslashreplace").decode() if isinstance(cell, str) else cell
 
 
-def _write_page(plan: Plan, rows: list[dict[str, Any]]) -> None:
+def _write_page(plan: CatalogPlan, rows: list[dict[str, Any]]) -> None:
     def rank(row: dict[str, Any]) -> tuple[int, float]:
         return STATUSES.index("done" if row["status"] == "stale" else row["status"]), -row.get("risk", 0)
 

@@ -8,17 +8,17 @@ from typing import Literal, Protocol
 from pydantic import BaseModel
 from upath import UPath
 
-from hoi_core.catalog.folder import Folder, Origin, Record
+from hoi_core.catalog.folder import Folder, Provenance, Record
+from hoi_core.inputs.cache import ProductKeys, VideoKeys
+from hoi_core.inputs.preparer import InputPreparer
 from hoi_core.listing import files_under, remove_folder
 from hoi_core.media.sound import Sound
-from hoi_core.media.tables import ProductRow, VideoRow
 from hoi_core.render.chunks import encode_chunk, joined
-from hoi_core.render.inputs import Inputs
-from hoi_core.render.model import Model
-from hoi_core.render.order import Desk, Order, chunks_of
-from hoi_core.render.prepared import ProductKeys, VideoKeys
+from hoi_core.render.plan import PlanCache, RenderSpec, chunks_of
+from hoi_core.render.renderer import Renderer
 from hoi_core.render.windows import WindowWorker
 from hoi_core.store import copy_file
+from hoi_core.tables.rows import ProductRow, VideoRow
 
 CHUNKS_A_MESSAGE = 4
 
@@ -45,9 +45,9 @@ class ToPrepare(Message):
 class ToRender(Message):
     """A piece of one pair, or some of its chunks."""
 
-    order: Order
-    origin: Origin
-    piece: tuple[int, int]
+    order: RenderSpec
+    origin: Provenance
+    segment: tuple[int, int]
     chunks: list[tuple[int, int]] = []
     record: Record | None = None
 
@@ -72,8 +72,8 @@ class Commons(Protocol):
 
 
 class Prepare:
-    def __init__(self, model: Model, folder: Folder, cache: UPath, device: str) -> None:
-        self._folder, self._inputs = folder, Inputs(model.recipe.tracking, cache, device)
+    def __init__(self, model: Renderer, folder: Folder, cache: UPath, device: str) -> None:
+        self._folder, self._inputs = folder, InputPreparer(model.recipe.tracking, cache, device)
 
     def __call__(self, message: ToPrepare) -> list[ToPrepare]:
         if message.video:
@@ -84,22 +84,22 @@ class Prepare:
 
 
 class Render:
-    def __init__(self, model: Model, folder: Folder, commons: Commons, device: str) -> None:
+    def __init__(self, model: Renderer, folder: Folder, commons: Commons, device: str) -> None:
         self._model, self._folder, self._commons, self._device = model, folder, commons, device
-        self._desk, self._step_seconds = Desk(model.recipe), 0.0
+        self._desk, self._step_seconds = PlanCache(model.recipe), 0.0
 
     def __call__(self, message: ToRender) -> list[ToRender]:
         if self._folder.current_record(message.name, message.origin):
             return []
-        tasks, piece = self._desk.tasks(message.order), range(*message.piece)
-        for step in tasks.open_steps(piece, tasks.stored()):
+        tasks, segment = self._desk.tasks(message.order), range(*message.segment)
+        for step in tasks.open_steps(segment, tasks.stored()):
             if self._commons.seconds_left() <= self._step_seconds:
                 return [message.model_copy(update={"ending": "capped"})]
             worker, began = self._worker, time.monotonic()
             worker.render([(tasks, step)])
             self._step_seconds = time.monotonic() - began
             self._commons.spend(self._step_seconds)
-        return message.in_parts(chunks_of(piece, tasks.recipe))
+        return message.in_parts(chunks_of(segment, tasks.recipe))
 
     @cached_property
     def _worker(self) -> WindowWorker:
@@ -109,8 +109,8 @@ class Render:
 class EncodeChunks:
     """Whoever stores a pair's last chunk also joins them."""
 
-    def __init__(self, model: Model, folder: Folder, commons: Commons) -> None:
-        self._folder, self._commons, self._desk = folder, commons, Desk(model.recipe)
+    def __init__(self, model: Renderer, folder: Folder, commons: Commons) -> None:
+        self._folder, self._commons, self._desk = folder, commons, PlanCache(model.recipe)
 
     def __call__(self, message: ToRender) -> list[ToRender]:
         folder, name, tasks = self._folder, message.name, self._desk.tasks(message.order)

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hoi_core.catalog.estimate import Estimate
+from hoi_core.catalog.estimate import CatalogEstimate
 from hoi_core.catalog.pairs import Pair
-from hoi_core.catalog.plan import Entry, Plan, Request
+from hoi_core.catalog.plan import CatalogPlan, Entry, Request
 from hoi_core.errors import MOST_REASONS_PRINTED
 
 STATES = ("new", "changed", "stale", "current", "removed", "unusable")
@@ -18,15 +18,15 @@ class Tally(NamedTuple):
 
 
 def dry_run(request: Request) -> tuple[Tally, list[str]]:
-    plan = Plan(request)
-    estimate = Estimate(plan)
+    plan = CatalogPlan(request)
+    estimate = CatalogEstimate(plan)
     chosen = estimate.within(plan.due()[: request.limit], request.max_gpu_hours)
     counts = plan.counts()
     tally = Tally({state: counts[state] for state in STATES}, len(chosen), estimate.hours(chosen))
     return tally, list(_described(request, plan, estimate, chosen))
 
 
-def _described(request: Request, plan: Plan, estimate: Estimate, chosen: list[Entry]) -> Iterator[str]:
+def _described(request: Request, plan: CatalogPlan, estimate: CatalogEstimate, chosen: list[Entry]) -> Iterator[str]:
     yield counted(plan)
     yield from reasons([entry for entry in plan.entries.values() if entry.state == "unusable"])
     if not request.model.denoises:
@@ -46,7 +46,7 @@ def _described(request: Request, plan: Plan, estimate: Estimate, chosen: list[En
         yield f"--prune {'would delete' if request.prune else 'deletes'} the {len(plan.removed):,} removed results"
 
 
-def counted(plan: Plan) -> str:
+def counted(plan: CatalogPlan) -> str:
     counts = plan.counts()
     states = STATES if counts["unusable"] else STATES[:-1]
     return f"{len(plan.entries):,} pairs: " + ", ".join(f"{counts[state]:,} {state}" for state in states)

@@ -9,12 +9,12 @@ from upath import UPath
 from hoi_core.catalog.pairs import Pair, file_name, list_pairs
 from hoi_core.errors import InputError
 from hoi_core.listing import files_under
-from hoi_core.media.sources import VIDEO_SUFFIXES
-from hoi_core.media.tables import PairRow, ProductRow, VideoRow
+from hoi_core.tables.rows import PairRow, ProductRow, VideoRow
+from hoi_core.tables.sources import VIDEO_SUFFIXES
 
 log = logging.getLogger(__name__)
-Task: TypeAlias = Literal["self", "cross"]
-TASKS: tuple[Task, ...] = ("self", "cross")
+EvalTask: TypeAlias = Literal["self", "cross"]
+TASKS: tuple[EvalTask, ...] = ("self", "cross")
 PROTOCOL_FRAMES = 81  # the paper's
 
 
@@ -29,7 +29,7 @@ class TruePair(PairRow):
 
 
 class Case(BaseModel):
-    task: Task
+    task: EvalTask
     pair: Pair
     truth: TruePair | None = None
 
@@ -53,7 +53,7 @@ def held_out(videos: list[VideoRow]) -> list[VideoRow]:
 
 
 def list_cases(
-    videos: list[VideoRow], products: list[ProductRow], table: list[TruePair] | None, tasks: list[Task], out: UPath
+    videos: list[VideoRow], products: list[ProductRow], table: list[TruePair] | None, tasks: list[EvalTask], out: UPath
 ) -> list[Case]:
     """A clip's own object is a product named `own <clip>`, whose photo is cut from it later."""
     own = [ProductRow(id=f"own {row.id}", image=str(out / "photos" / f"{file_name(row.id)}.png")) for row in videos]

@@ -11,9 +11,9 @@ from upath import UPath
 
 from hoi_core.catalog.results import encodable
 from hoi_core.evaluation.metrics import METRICS
-from hoi_core.evaluation.summary import Judged, Line, objections
+from hoi_core.evaluation.summary import MetricRow, ScoredCase, objections
 from hoi_core.reports.pages import write_html
-from hoi_core.store import staged
+from hoi_core.store import atomic_write
 
 VERSION = 1
 SCORES, SUMMARY, PAGE = "scores.parquet", "summary.parquet", "index.html"
@@ -32,21 +32,21 @@ SUMMARY_COLUMNS = {
 @dataclass(frozen=True)
 class Findings:
     methods: dict[str, str]  # the names of `model` and perhaps `baseline`
-    judged: list[Judged]
-    lines: list[Line]
+    scored: list[ScoredCase]
+    lines: list[MetricRow]
     photos: int  # among which products are ranked
 
     @cached_property
     def objections(self) -> list[str]:
-        return objections(self.judged, self.lines) if "baseline" in self.methods else []
+        return objections(self.scored, self.lines) if "baseline" in self.methods else []
 
     @property
     def columns(self) -> list[str]:
         return [*self.methods, *["difference"] * (len(self.methods) - 1)]
 
     @property
-    def troubles(self) -> list[tuple[Judged, str, str]]:
-        return [(one, role, reason) for one in self.judged for role, reason in one.troubles.items()]
+    def troubles(self) -> list[tuple[ScoredCase, str, str]]:
+        return [(one, role, reason) for one in self.scored for role, reason in one.troubles.items()]
 
     def as_text(self) -> Iterator[str]:
         yield "".join(f"{word:22}" for word in ("metric", *self.columns)).rstrip()
@@ -59,11 +59,11 @@ class Findings:
     def write(self, out: UPath) -> None:
         _write_table(out / SCORES, SCORE_COLUMNS, list(self._scores()))
         _write_table(out / SUMMARY, SUMMARY_COLUMNS, list(self.summary()))
-        shown = sorted((one for one in self.judged if one.comparison), key=_product_score)[:MOST_SHOWN]
+        shown = sorted((one for one in self.scored if one.comparison), key=_product_score)[:MOST_SHOWN]
         write_html(out / PAGE, "evaluation_page.html", findings=self, shown=shown, metrics=METRICS)
 
     def _scores(self) -> Iterator[dict[str, Any]]:
-        for one in self.judged:
+        for one in self.scored:
             ids = {"task": one.case.task, "video_id": one.case.pair.video.id, "product_id": one.case.pair.product.id}
             for role, method in self.methods.items():
                 about = {
@@ -83,11 +83,11 @@ class Findings:
                 yield about | {"missing": line.missing} | figure | verdict
 
 
-def _product_score(one: Judged) -> float:
+def _product_score(one: ScoredCase) -> float:
     return one.cards["model"].scores["product_score"] if "model" in one.cards else -1
 
 
 def _write_table(path: UPath, columns: dict[str, Any], rows: list[dict[str, Any]]) -> None:
     arrays = {name: pa.array([encodable(row.get(name)) for row in rows], kind) for name, kind in columns.items()}
-    with staged(path) as partial:
+    with atomic_write(path) as partial:
         pq.write_table(pa.table(arrays, metadata={"version": str(VERSION)}), partial)

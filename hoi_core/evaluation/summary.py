@@ -9,34 +9,34 @@ import numpy as np
 from scipy import stats
 
 from hoi_core.arrays import Array
-from hoi_core.evaluation.card import Card
-from hoi_core.evaluation.cases import TASKS, Case, Task
+from hoi_core.evaluation.cases import TASKS, Case, EvalTask
 from hoi_core.evaluation.metrics import METRICS, Metric
+from hoi_core.evaluation.scoring import VideoMetrics
 from hoi_core.metrics.features import frechet_distance
 
 CONFIDENCE = 0.95
 
 
 @dataclass
-class Judged:
+class ScoredCase:
     """One case, under `model` and perhaps `baseline`."""
 
     case: Case
-    cards: dict[str, Card] = field(default_factory=dict)  # also for `truth`
+    cards: dict[str, VideoMetrics] = field(default_factory=dict)  # also for `truth`
     troubles: dict[str, str] = field(default_factory=dict)
     videos: dict[str, str] = field(default_factory=dict)
     comparison: str = ""
 
 
 @dataclass(frozen=True)
-class Figure:
+class MeanWithCI:
     mean: float
     low: float | None  # None for a single clip, and for a metric of the whole set
     high: float | None
     clips: int
 
     @classmethod
-    def over_clips(cls, values: list[tuple[str, float]]) -> "Figure | None":
+    def over_clips(cls, values: list[tuple[str, float]]) -> "MeanWithCI | None":
         """Student's interval over the clips' means. A bootstrap would be too narrow on a handful of clips."""
         by_clip = defaultdict(list)
         for clip, value in values:
@@ -53,10 +53,10 @@ class Figure:
 
 
 @dataclass(frozen=True)
-class Line:
-    task: Task
+class MetricRow:
+    task: EvalTask
     metric: Metric
-    figures: dict[str, Figure]  # of `model`, `baseline` and their `difference`
+    figures: dict[str, MeanWithCI]  # of `model`, `baseline` and their `difference`
     missing: str | None  # why it has none
 
     @property
@@ -74,9 +74,9 @@ class Line:
         return figure.text(self.metric.digits, "+" * (role == "difference"))
 
 
-def rank_products(judged: list[Judged]) -> int:
+def rank_products(scored: list[ScoredCase]) -> int:
     """Adds each video's `fidelity_rank` among all the photos of the evaluation, and returns their number."""
-    cards = [(one.case, card) for one in judged for card in one.cards.values() if "look" in card.vectors]
+    cards = [(one.case, card) for one in scored for card in one.cards.values() if "look" in card.vectors]
     photos = {case.pair.product.id: card.vectors["photo"] for case, card in cards}
     rivals = np.array(list(photos.values()))
     for _, card in cards if len(photos) > 1 else ():
@@ -85,22 +85,22 @@ def rank_products(judged: list[Judged]) -> int:
     return len(photos)
 
 
-def summarise(judged: list[Judged], roles: list[str], missing: dict[str, str]) -> Iterator[Line]:
+def summarise(scored: list[ScoredCase], roles: list[str], missing: dict[str, str]) -> Iterator[MetricRow]:
     """A metric that does not apply, as PSNR without a true video, has no line."""
     for task in TASKS:
-        own = [one for one in judged if one.case.task == task]
+        own = [one for one in scored if one.case.task == task]
         has_truth = any("truth" in one.cards for one in own)
         for metric in METRICS if own else ():
             figures = (_of_the_set if metric.of_the_set else _over_clips)(own, metric, roles)
             applies = has_truth or not metric.of_the_set
             reason = missing.get(metric.judge or "") if applies and not figures else None
             if figures or reason:
-                yield Line(task, metric, figures, reason)
+                yield MetricRow(task, metric, figures, reason)
 
 
-def _over_clips(judged: list[Judged], metric: Metric, roles: list[str]) -> dict[str, Figure]:
+def _over_clips(scored: list[ScoredCase], metric: Metric, roles: list[str]) -> dict[str, MeanWithCI]:
     values: dict[str, list[tuple[str, float]]] = defaultdict(list)
-    for one in judged:
+    for one in scored:
         found = {
             r: one.cards[r].scores[metric.name] for r in roles if r in one.cards and metric.name in one.cards[r].scores
         }
@@ -108,13 +108,13 @@ def _over_clips(judged: list[Judged], metric: Metric, roles: list[str]) -> dict[
             found["difference"] = found["model"] - found["baseline"]
         for role, value in found.items():
             values[role].append((one.case.clip, value))
-    return {role: figure for role, own in values.items() if (figure := Figure.over_clips(own))}
+    return {role: figure for role, own in values.items() if (figure := MeanWithCI.over_clips(own))}
 
 
-def _of_the_set(judged: list[Judged], metric: Metric, roles: list[str]) -> dict[str, Figure]:
+def _of_the_set(scored: list[ScoredCase], metric: Metric, roles: list[str]) -> dict[str, MeanWithCI]:
     """On the cases that every method has, since the distance depends on the set."""
     judge = metric.judge or ""
-    whole = [one for one in judged if all(r in one.cards and judge in one.cards[r].vectors for r in ("truth", *roles))]
+    whole = [one for one in scored if all(r in one.cards and judge in one.cards[r].vectors for r in ("truth", *roles))]
 
     def features(role: str) -> Array:
         return np.concatenate([one.cards[role].vectors[judge] for one in whole])
@@ -123,14 +123,14 @@ def _of_the_set(judged: list[Judged], metric: Metric, roles: list[str]) -> dict[
     found = {role: distance for role, distance in distances.items() if distance is not None}
     if len(found) == 2:
         found["difference"] = found["model"] - found["baseline"]
-    return {role: Figure(value, None, None, len({one.case.clip for one in whole})) for role, value in found.items()}
+    return {role: MeanWithCI(value, None, None, len({one.case.clip for one in whole})) for role, value in found.items()}
 
 
-def objections(judged: list[Judged], lines: list[Line]) -> list[str]:
+def objections(scored: list[ScoredCase], lines: list[MetricRow]) -> list[str]:
     """Why the model should not replace the baseline; none if it may."""
     found = [f"{line.task} {line.metric.name} {line.cell('difference')}" for line in lines if line.is_clearly_worse]
-    if lost := sum("baseline" in one.cards and "model" not in one.cards for one in judged):
+    if lost := sum("baseline" in one.cards and "model" not in one.cards for one in scored):
         found.append(f"it lacks {lost} of the baseline's videos")
-    if len({one.case.clip for one in judged if {"model", "baseline"} <= one.cards.keys()}) < 2:
+    if len({one.case.clip for one in scored if {"model", "baseline"} <= one.cards.keys()}) < 2:
         found.append("fewer than 2 clips could be compared")
     return found

@@ -1,15 +1,34 @@
 """The hole: the soft region to regenerate, made of ellipses (section 3.5 of the paper)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy.ndimage import distance_transform_edt
 
-from hoi_core.arrays import Array, Boxes
-from hoi_core.layout.geometry import corners, resized, side, turn
-from hoi_core.layout.keep import Keep
+from hoi_core.arrays import Array, Boxes, Mask
+from hoi_core.layout.geometry import corners, resized, rotate_points, side
 from hoi_core.layout.view import View
 from hoi_core.recipe import Hole
+
+
+@dataclass(frozen=True)
+class Keep:
+    faces: Array  # (N, F, 4) x0, y0, x1, y1; NaN where a frame has fewer than F
+    mask_on: Callable[[int], Mask] | None = None
+
+    def distance(self, frame: int, x: Array, y: Array, pixel: Array) -> Array | None:
+        """(h, w) pixels from the grid of `x` (w,) and `y` (h,) to what is kept; None if this frame keeps nothing."""
+        distances = [
+            np.hypot(np.maximum(np.maximum(x0 - x, x - x1), 0), np.maximum(np.maximum(y0 - y, y - y1), 0)[:, None])
+            for x0, y0, x1, y1 in self.faces[frame]
+            if not np.isnan(x0)
+        ]
+        if self.mask_on and (kept := self.mask_on(frame)[np.ix_(y.astype(int), x.astype(int))]).any():
+            distances.append(distance_transform_edt(~kept, sampling=pixel[::-1]))
+        return np.minimum.reduce(distances) if distances else None
+
 
 SQRT2 = np.sqrt(2)  # the ellipse through a box's corners has axes this much longer than its sides
 RIM = 0.2  # of the feather: the soft edge where an object's box overlaps what is kept
@@ -90,12 +109,12 @@ def plan_holes(old: Boxes, product: Boxes, shape: tuple[int, ...], settings: Hol
 
 def grow_to_aspect(ellipses: Boxes, like: Boxes) -> Boxes:
     """The smallest ellipses with the proportions and angle of `like` that hold `ellipses`."""
-    axes = turn(ellipses[:, None, 2:4] * np.eye(2), (ellipses[:, 4] - like[:, 4])[:, None])  # (N, 2, 2)
+    axes = rotate_points(ellipses[:, None, 2:4] * np.eye(2), (ellipses[:, 4] - like[:, 4])[:, None])  # (N, 2, 2)
     growth = np.linalg.norm(np.nan_to_num(axes / like[:, None, 2:4]), ord=2, axis=(1, 2))
     return np.column_stack([ellipses[:, :2], like[:, 2:4] * growth[:, None], like[:, 4]])
 
 
 def reach(boxes: Boxes, ellipses: Boxes) -> Array:
     """(N,) how far each box's corners reach, where 1 is the ellipse's rim."""
-    local = turn(corners(boxes) - ellipses[:, None, :2], -ellipses[:, None, 4])
+    local = rotate_points(corners(boxes) - ellipses[:, None, :2], -ellipses[:, None, 4])
     return np.linalg.norm(2 * local / ellipses[:, None, 2:4], axis=-1).max(axis=1)

@@ -7,7 +7,7 @@ from PIL import Image, ImageOps
 
 from hoi_core.arrays import Array, Boxes
 from hoi_core.errors import InputError
-from hoi_core.layout.geometry import turn
+from hoi_core.layout.geometry import rotate_points
 from hoi_core.layout.view import View
 
 BORDER = 2  # transparent pixels, so that edges along the photo's border are smoothed too
@@ -35,7 +35,7 @@ class Product:
         sprite_size = np.array(sprite.size) - 2 * BORDER
         # Where the view's origin and its two unit steps land in the sprite.
         in_frame = np.array([view.x, view.y]) + np.array([(0, 0), (1, 0), (0, 1)]) * view.pixel
-        origin, right, down = (turn(in_frame - box[:2], -box[4]) / box[2:4] + 0.5) * sprite_size + BORDER
+        origin, right, down = (rotate_points(in_frame - box[:2], -box[4]) / box[2:4] + 0.5) * sprite_size + BORDER
         affine = np.column_stack([right - origin, down - origin, origin]).ravel().tolist()
         drawn = sprite.transform(view.size, Image.Transform.AFFINE, affine, Image.Resampling.BICUBIC)
         return np.asarray(drawn, np.float32) / 255

@@ -71,10 +71,10 @@ def _rolled_off(nits: Array) -> Array:
     """BT.2408's EETF (annex 5): shadows and mid-tones stay, and all up to the peak is eased in below SDR's white."""
     peak = _nits_to_pq(PEAK_NITS)
     level, top = np.minimum(_nits_to_pq(nits) / peak, 1), _nits_to_pq(WHITE_NITS) / peak
-    knee = 1.5 * top - 0.5
-    t = (level - knee) / (1 - knee)
-    spline = (2 * t**3 - 3 * t**2 + 1) * knee + (t**3 - 2 * t**2 + t) * (1 - knee) + (3 * t**2 - 2 * t**3) * top
-    return _pq_to_nits(peak * np.where(level < knee, level, spline))
+    delta = 1.5 * top - 0.5
+    t = (level - delta) / (1 - delta)
+    spline = (2 * t**3 - 3 * t**2 + 1) * delta + (t**3 - 2 * t**2 + t) * (1 - delta) + (3 * t**2 - 2 * t**3) * top
+    return _pq_to_nits(peak * np.where(level < delta, level, spline))
 
 
 def _in_bt709(light: Array, primaries: int) -> Array:

@@ -19,7 +19,7 @@ from hoi_core.media.containers import open_container
 from hoi_core.media.picture import EXACT
 from hoi_core.media.sound import Sound, add_sound
 from hoi_core.media.video import Timeline
-from hoi_core.store import staged
+from hoi_core.store import atomic_write
 
 # H.273 matrix -> swscale's table. FFmpeg decodes an untagged file as BT.601, so we encode it that way too.
 MATRICES = {1: Colorspace.ITU709, 4: Colorspace.FCC, 7: Colorspace.SMPTE240M, 9: Colorspace.BT2020}
@@ -44,7 +44,7 @@ def write_mp4(
     first, scaler = next(frames), VideoReformatter()
     # One header for all chunks, and the same bytes on every processor and in every run.
     options = {"crf": str(crf), "g": str(key_interval), "x264-params": "stitchable=1:cpu-independent=1"}
-    with staged(destination) as partial, _open_output(partial, timeline) as output:
+    with atomic_write(destination) as partial, _open_output(partial, timeline) as output:
         stream = _add_video_stream(output, first, timeline, colour, options)
         stream.codec_context.thread_count = threads
 

@@ -18,8 +18,8 @@ from upath import UPath
 from hoi_core.arrays import Array, Frame
 from hoi_core.errors import InputError
 from hoi_core.media.containers import demux, open_container, video_stream
+from hoi_core.media.corruption import CorruptionCheck
 from hoi_core.media.limits import MAX_FRAMES, MAX_HOURS
-from hoi_core.media.losses import Losses
 from hoi_core.media.picture import Picture, check_frame_size
 
 SEEK_LEAD = 15  # seconds; MPEG-TS seeks land between key frames
@@ -55,7 +55,7 @@ class FrameIndex(NamedTuple):
 
     stamps: Array  # (N,) int64, strictly rising
     last_duration: int
-    key_frames: Array  # (K, 2) int64: a position in `stamps`, and that frame's stamp as the file has it
+    i_frames: Array  # (K, 2) int64: a position in `stamps`, and that frame's stamp as the file has it
 
 
 class Video:
@@ -160,7 +160,7 @@ class Video:
         self, position: int, lead: int | None, container: InputContainer, stream: Any
     ) -> Iterator[av.VideoFrame] | None:
         """The frames from `position` on, by a seek to `lead` seconds before their key frame; None if that misses."""
-        earlier = self.index.key_frames[self.index.key_frames[:, 0] <= position]
+        earlier = self.index.i_frames[self.index.i_frames[:, 0] <= position]
         if lead is None or not len(earlier) or earlier[-1, 0] == 0:
             return islice(self._decoded(self._packets(container, stream)), position, None)
         key_position, stamp = earlier[-1].tolist()
@@ -192,7 +192,7 @@ class Video:
         stream.codec_context.options = {"skip_loop_filter": "all"}  # nobody sees these pixels
         tick = float(stream.time_base)
         step = max(round(1 / ((stream.guessed_rate or 25) * stream.time_base)), 1)
-        losses = Losses(container, stream, self._name, step * tick, seeks=self.start > SEEK_LEAD)
+        losses = CorruptionCheck(container, stream, self._name, step * tick, seeks=self.start > SEEK_LEAD)
         stamps, duration, seconds, interlaced = array("q"), step, 0.0, False
         keys = array("q")
         for packet in self._packets(container):

@@ -13,12 +13,12 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from hoi_core.arrays import Array, Boxes, Frame, MaskSequence
-from hoi_core.layout.geometry import turn
-from hoi_core.layout.plan import Layout
+from hoi_core.layout.geometry import rotate_points
+from hoi_core.layout.placement import Layout
 from hoi_core.layout.product import Product
 from hoi_core.layout.view import View
-from hoi_core.media.fill import fill_from, grow
-from hoi_core.metrics import judges
+from hoi_core.media.morphology import dilate, fill_from
+from hoi_core.metrics import extractors
 from hoi_core.metrics.scores import Scores
 
 SIDE, OVERSAMPLING = 64, 3
@@ -32,7 +32,7 @@ class Checker:
     """Sees, in order, frames that show the object."""
 
     def __init__(
-        self, layout: Layout, old_boxes: Boxes, old_masks: MaskSequence, dino: judges.Dino | None = None
+        self, layout: Layout, old_boxes: Boxes, old_masks: MaskSequence, dino: extractors.Dino | None = None
     ) -> None:
         self._layout, self._old_boxes, self._old_masks, self._dino = layout, old_boxes, old_masks, dino
         self._starts = {frames.start for frames in layout.appearances}
@@ -77,8 +77,8 @@ class Checker:
         """At the whole square around the product: cut out by the photo's outline, anything would have its shape."""
         if self._dino:
             box = self._layout.boxes[index]
-            pixel = CLOSE_UP * max(box[2:4]) / judges.SIDE
-            self._looks.append(_unit(self._dino(_square(result, box, pixel, judges.SIDE))))
+            pixel = CLOSE_UP * max(box[2:4]) / extractors.SIDE
+            self._looks.append(_unit(self._dino(_square(result, box, pixel, extractors.SIDE))))
 
     def see(self, index: int, source: Frame, result: Frame) -> None:
         if index in self._starts:
@@ -88,7 +88,7 @@ class Checker:
         box = self._layout.boxes[index]
         pixel = 1.2 * max(*box[2:4], *self._old_boxes[index, 2:4]) / SIDE
         grid = np.stack(np.meshgrid(range(SIDE), range(SIDE)), axis=-1) + 0.5 - SIDE / 2
-        x, y = np.moveaxis(np.floor(box[:2] + turn(pixel * grid, box[4])).astype(int), -1, 0)
+        x, y = np.moveaxis(np.floor(box[:2] + rotate_points(pixel * grid, box[4])).astype(int), -1, 0)
         inside = (x >= 0) & (y >= 0) & (x < source.shape[1]) & (y < source.shape[0])
         old = inside & self._old_masks[index][y * inside, x * inside]
         own_box = np.array([SIDE / 2, SIDE / 2, *box[2:4] / pixel, 0])
@@ -104,10 +104,10 @@ class Checker:
         self._recent.append(labs := np.stack([_lab(before), _lab(after)]))
         if old.any():
             # Where the old object looks like its surroundings, nobody could tell whether it is gone.
-            background = _lab(fill_from(before, ~grow(old, 2)))
+            background = _lab(fill_from(before, ~dilate(old, 2)))
             stands_out = _distance(labs[0], background) > SAME_COLOUR
             stays = _distance(*labs) < np.minimum(_distance(labs[1], background), SAME_COLOUR)
-            uncovered = old & ~grow(drawn[..., 3] > 0.1, 1)
+            uncovered = old & ~dilate(drawn[..., 3] > 0.1, 1)
             self._leftovers.append(float((uncovered & stands_out & stays).sum() / old.sum()))
         if len(self._recent) == 3 and (old | shown).any():
             jolts = _distance(self._recent[1], (self._recent[0] + self._recent[2]) / 2)[:, old | shown].mean(axis=1)
@@ -120,8 +120,8 @@ class Checker:
 
 
 def _on_grey(product: Product) -> Frame:
-    fitted = ImageOps.contain(product.image, (round(judges.SIDE / CLOSE_UP),) * 2)
-    canvas = Image.new("RGB", (judges.SIDE, judges.SIDE), "grey")
+    fitted = ImageOps.contain(product.image, (round(extractors.SIDE / CLOSE_UP),) * 2)
+    canvas = Image.new("RGB", (extractors.SIDE, extractors.SIDE), "grey")
     canvas.paste(fitted, ((canvas.width - fitted.width) // 2, (canvas.height - fitted.height) // 2), fitted)
     return np.asarray(canvas)
 
@@ -134,7 +134,7 @@ def _unit(vector: Array) -> Array:
 def _square(frame: Frame, box: Boxes, pixel: float, size: int = SIDE) -> Frame:
     """(size, size, 3) around the centre of `box`, turned with it."""
     side = size * OVERSAMPLING
-    axes = turn(np.eye(2) * pixel / OVERSAMPLING, box[4]).T
+    axes = rotate_points(np.eye(2) * pixel / OVERSAMPLING, box[4]).T
     origin = box[:2] - 0.5 - axes @ np.full(2, (side - 1) / 2)
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     large = cv2.warpAffine(

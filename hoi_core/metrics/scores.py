@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from pydantic import BaseModel
 
-from hoi_core.layout.box_track import BoxTrack
+from hoi_core.layout.geometry import BoxTrack
 
 DROPOUT_SECONDS = 0.5
 # Beyond these a result is flagged.

@@ -8,9 +8,9 @@ import torch
 from upath import UPath
 
 from hoi_core.errors import InputError
-from hoi_core.models.codecs import GROUP, stride_of
+from hoi_core.models.autoencoder import GROUP, stride_of
 from hoi_core.models.conditioning import Tensors, panel_width
-from hoi_core.models.pretrained import fetch
+from hoi_core.models.loading import fetch
 from hoi_core.models.tensor_files import TensorFiles
 from hoi_core.recipe import Recipe, Stage
 from hoi_core.store import locate

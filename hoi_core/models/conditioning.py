@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, interpolate
 
 from hoi_core.arrays import Array, Frame
-from hoi_core.layout.plan import Layout
+from hoi_core.layout.placement import Layout
 from hoi_core.layout.product import Product
 from hoi_core.layout.view import View
-from hoi_core.models.codecs import Codec, group_frames, load_codec
+from hoi_core.models.autoencoder import Autoencoder, group_frames, load_codec
 from hoi_core.models.image_encoder import ImageEncoder
 from hoi_core.recipe import Hole, Recipe, Stage
 from hoi_core.store import locate
@@ -66,7 +66,7 @@ class Conditioner:
     def __init__(self, recipe: Recipe, folders: dict[Stage, Path | None], device: torch.device) -> None:
         """Each stage's folder holds its `vae/` and `image_encoder/`, if it has any."""
         self.recipe, self.device = recipe, device
-        self.codecs: dict[Stage, Codec] = {
+        self.codecs: dict[Stage, Autoencoder] = {
             stage: load_codec(stage, recipe.model_of(stage), locate(folder) if folder else None, device)
             for stage, folder in folders.items()
         }
@@ -107,7 +107,7 @@ class Conditioner:
         return tensors | {"latents": codec.encode(window.source.to(self.device))} if with_answer else tensors
 
 
-def _fuse(codec: Codec, masked: Tensor, placed: Tensor | None, cells: Tensor) -> Tensor:
+def _fuse(codec: Autoencoder, masked: Tensor, placed: Tensor | None, cells: Tensor) -> Tensor:
     latents = codec.encode(masked)
     return latents if placed is None else torch.lerp(latents, codec.encode(placed), cells.mean(dim=1, keepdim=True))
 

@@ -27,8 +27,8 @@ def flow_loss(denoiser: Denoiser[Any], batch: Tensors, seeds: Sequence[int]) -> 
         error = error * level  # the error of the predicted data, which stays bounded as sigma nears 0
     weight = settings.outside_weight + (1 - settings.outside_weight) * batch["hole"].mean(dim=1)  # (B, T, h, w)
     cost = error.square().mean(dim=1)
-    if knee := settings.huber:
-        cost = 2 * knee * ((cost + knee**2).sqrt() - knee)
+    if delta := settings.huber:
+        cost = 2 * delta * ((cost + delta**2).sqrt() - delta)
     loss: Tensor = (weight * cost).sum(dim=(1, 2, 3)) / weight.sum(dim=(1, 2, 3)).clamp(min=1)
     return loss
 

@@ -7,7 +7,7 @@ from PIL import Image
 from torch import Tensor
 
 from hoi_core.arrays import Frame
-from hoi_core.models.pretrained import load_strictly
+from hoi_core.models.loading import load_strictly
 
 
 class ImageEncoder:

@@ -8,9 +8,13 @@ import torch
 from hoi_core.errors import InputError
 from hoi_core.models.architecture import WAN_TEXT_TOKENS
 from hoi_core.models.conditioning import Tensors
-from hoi_core.models.pretrained import load_strictly
+from hoi_core.models.loading import load_strictly
 from hoi_core.recipe import Dit, Recipe, Stage, Vace
 
+ENCODER_PARTS: dict[Stage, tuple[str, ...]] = {
+    "keyframe": ("vae",),
+    "video": ("vae", "image_encoder", "image_processor"),
+}
 TEXT_PARTS: dict[Stage, tuple[str, ...]] = {
     "keyframe": ("tokenizer", "text_encoder", "tokenizer_2", "text_encoder_2"),
     "video": ("tokenizer", "text_encoder"),

@@ -25,7 +25,7 @@ LARGEST_HEADER = 100 << 20
 
 
 @dataclass(frozen=True)
-class Stretch:
+class TensorShard:
     """Elements `start` to `start + len(values)` of a flattened tensor."""
 
     start: int
@@ -95,7 +95,7 @@ class TensorFiles:
             self._stored[name].append(stored)
 
 
-def write_tensor_files(folder: UPath, prefix: str, stretches: Iterable[tuple[str, Stretch]]) -> dict[str, str]:
+def write_tensor_files(folder: UPath, prefix: str, stretches: Iterable[tuple[str, TensorShard]]) -> dict[str, str]:
     """Writes `prefix-00001.safetensors` and so on. Returns the file name for each tensor."""
     folder.mkdir(parents=True, exist_ok=True)
     files: dict[str, str] = {}
@@ -112,8 +112,8 @@ def write_tensor_files(folder: UPath, prefix: str, stretches: Iterable[tuple[str
     return files
 
 
-def _file_sized(stretches: Iterable[tuple[str, Stretch]]) -> Iterator[dict[str, Stretch]]:
-    group: dict[str, Stretch] = {}
+def _file_sized(stretches: Iterable[tuple[str, TensorShard]]) -> Iterator[dict[str, TensorShard]]:
+    group: dict[str, TensorShard] = {}
     size = 0
     for name, stretch in stretches:
         if group and size + stretch.values.nbytes > FILE_BYTES:

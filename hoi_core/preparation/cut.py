@@ -18,7 +18,7 @@ from hoi_core.tracking.target import Target
 SCAN_VERSION = 1
 
 
-class Cut(ClipStage):
+class CutStage(ClipStage):
     def work(self, item: Item) -> None:
         row, path, video = item.row, locate(item.row.video), None
         Target.of(item.row)  # refuses a row that says two things

@@ -5,11 +5,14 @@ from functools import cached_property, lru_cache
 import numpy as np
 import torch
 
-from hoi_core.layout.keep import Keep
+from hoi_core.dataset.pairs import TrainingClip, draw_pairs, encode_pair
+from hoi_core.dataset.shards import describe_shard, shard_path, thumbnail_path, write_shard
+from hoi_core.layout.hole import Keep
 from hoi_core.layout.product import Product
 from hoi_core.media.clean_clips import CleanClip
 from hoi_core.models.conditioning import Conditioner
-from hoi_core.models.pretrained import ENCODER_PARTS, fetch
+from hoi_core.models.loading import fetch
+from hoi_core.models.prompts import ENCODER_PARTS
 from hoi_core.preparation.duplicates import signature_of
 from hoi_core.preparation.filters import usable_runs
 from hoi_core.preparation.items import Item
@@ -20,11 +23,9 @@ from hoi_core.store import fingerprint, seed_from
 from hoi_core.tracking.boxes import fit_boxes
 from hoi_core.tracking.reference import clearest_frame, cut_reference
 from hoi_core.tracking.track import Track
-from hoi_core.training.dataset import describe_shard, shard_path, thumbnail_path, write_shard
-from hoi_core.training.pairs import TrainingClip, draw_pairs, encode_pair
 
 
-class Encode(ClipStage):
+class LatentStage(ClipStage):
     def work(self, item: Item) -> None:
         (part,) = item.parts
         track = Track.load(self.workspace.cache, part.track, part.frames if item.is_prompted else None)
@@ -46,7 +47,7 @@ class Encode(ClipStage):
 
         @lru_cache(maxsize=4)
         def reference(index: int) -> Product:
-            return cut_reference(clean[index], masks[index], boxes.steady[index])
+            return cut_reference(clean[index], masks[index], boxes.smoothed[index])
 
         keep = Keep(track.faces) if self.recipe.hole.keep_faces else None
         clip = TrainingClip(
@@ -55,7 +56,7 @@ class Encode(ClipStage):
         shown = next(draw_pairs(clip, self.recipe, seed))
         index = shown.frames[len(shown.frames) // 2]
         picture = thumbnail_path(self.workspace.root, shard)
-        write_thumbnail(picture, clean[index], masks[index], boxes.steady[index], shown.layout, shown.view, index)
+        write_thumbnail(picture, clean[index], masks[index], boxes.smoothed[index], shown.layout, shown.view, index)
         pairs = (encode_pair(clip, draw, self._conditioner) for draw in draw_pairs(clip, self.recipe, seed))
         write_shard(shard_path(self.workspace.root, shard), pairs, signature_of(clean, masks))
 

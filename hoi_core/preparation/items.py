@@ -5,21 +5,21 @@ from typing import Literal, TypeAlias
 from pydantic import BaseModel
 
 from hoi_core.errors import InputError
-from hoi_core.media.tables import VideoRow
+from hoi_core.tables.rows import VideoRow
 
-Kind: TypeAlias = Literal[
+ProblemKind: TypeAlias = Literal[
     "bad input", "too short", "no held object", "lost track", "tiny object", "duplicate", "unreadable", "failed"
 ]
-PASSING: tuple[Kind, ...] = ("unreadable", "failed")  # another try may go better
+PASSING: tuple[ProblemKind, ...] = ("unreadable", "failed")  # another try may go better
 
 
 class Problem(BaseModel):
-    kind: Kind
+    kind: ProblemKind
     reason: str
 
 
 class Unusable(InputError):
-    def __init__(self, kind: Kind, reason: str) -> None:
+    def __init__(self, kind: ProblemKind, reason: str) -> None:
         super().__init__(reason)
         self.problem = Problem(kind=kind, reason=reason)
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from importlib.metadata import version
 
+from hoi_core.dataset.shards import stored_shards
 from hoi_core.listing import stamps_of
-from hoi_core.media.tables import VideoRow
 from hoi_core.preparation.items import PASSING, Item
 from hoi_core.preparation.stage import Workspace
 from hoi_core.store import fingerprint, read_json, write_json
-from hoi_core.training.dataset import stored_shards
+from hoi_core.tables.rows import VideoRow
 
 VERSION = 1
 LABELS = {"id", "group", "split", "fingers", "keep_mask", "extra"}  # columns that change nothing in a clip's shards

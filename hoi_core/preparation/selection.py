@@ -5,13 +5,13 @@ from typing import Any
 
 from scipy.cluster.hierarchy import DisjointSet
 
+from hoi_core.dataset.manifest import Clip, Gap, Manifest, Rejection, Shard, Split
 from hoi_core.errors import InputError
-from hoi_core.media.tables import VideoRow
 from hoi_core.preparation.duplicates import mark_duplicates
 from hoi_core.preparation.items import Item, Part, Problem
 from hoi_core.preparation.stage import Workspace
 from hoi_core.store import seed_from
-from hoi_core.training.manifest import Clip, Gap, Manifest, Rejection, Shard, Split
+from hoi_core.tables.rows import VideoRow
 
 
 def select(items: list[Item], workspace: Workspace) -> Manifest:

@@ -7,7 +7,7 @@ from typing import Any
 from upath import UPath
 
 from hoi_core.errors import InputError, UnreadableFile, is_systemic, reason_of
-from hoi_core.preparation.items import Item, Kind, Problem, Unusable
+from hoi_core.preparation.items import Item, Problem, ProblemKind, Unusable
 from hoi_core.recipe import Recipe
 
 
@@ -48,7 +48,7 @@ class ClipStage(ABC):
         except Exception as error:
             if is_systemic(error):
                 raise
-            kind: Kind = "bad input" if isinstance(error, InputError) else "failed"
+            kind: ProblemKind = "bad input" if isinstance(error, InputError) else "failed"
             item.fail(
                 Problem(kind="unreadable" if isinstance(error, UnreadableFile) else kind, reason=reason_of(error))
             )

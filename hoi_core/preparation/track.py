@@ -14,7 +14,7 @@ from hoi_core.tracking.track import Track, track_path
 from hoi_core.tracking.tracker import Tracker
 
 
-class Follow(ClipStage):
+class TrackStage(ClipStage):
     def work(self, item: Item) -> None:
         """A prompt is followed on the source, so that `reenact` shares the track.
 

@@ -13,14 +13,14 @@ from hoi_core.listing import remembered_digest
 from hoi_core.media.mp4 import join_mp4, write_mp4
 from hoi_core.media.sound import Sound
 from hoi_core.metrics.checks import Checker
-from hoi_core.metrics.judges import optional_dino
+from hoi_core.metrics.extractors import optional_dino
 from hoi_core.metrics.scores import Scores, find_dropouts
 from hoi_core.render.draft import DraftRenderer
 from hoi_core.render.finish import finish
-from hoi_core.render.order import VERSION, Tasks
-from hoi_core.render.patches import Patches
+from hoi_core.render.patches import RenderedCrops
+from hoi_core.render.plan import VERSION, RenderPlan
 from hoi_core.reports.thumbnail import write_preview
-from hoi_core.store import locate, read_json, staged, write_json
+from hoi_core.store import atomic_write, locate, read_json, write_json
 
 
 class ChunkNote(BaseModel):
@@ -38,7 +38,7 @@ class Outcome(BaseModel):
     size: int  # bytes
 
 
-def encode_chunk(tasks: Tasks, chunk: range, with_checks: bool = True) -> None:
+def encode_chunk(tasks: RenderPlan, chunk: range, with_checks: bool = True) -> None:
     """Its steps must be stored."""
     if tasks.chunk_path(chunk).exists() and tasks.chunk_path(chunk, "clip").exists():
         return
@@ -46,7 +46,7 @@ def encode_chunk(tasks: Tasks, chunk: range, with_checks: bool = True) -> None:
     frames, checker = video.frames(span=chunk), None
     if tasks.is_edited(chunk) and with_checks:
         dinov2 = optional_dino(tasks.recipe.judges.dinov2)
-        checker = Checker(tasks.layout, tasks.survey.boxes.cover, tasks.masks(tasks.order.video.track), dinov2)
+        checker = Checker(tasks.layout, tasks.summary.boxes.cover, tasks.masks(tasks.order.video.track), dinov2)
         frames = _checked(tasks, chunk, edited(tasks, chunk, step_seconds), checker)
     elif tasks.is_edited(chunk):
         frames = (result for _, result in edited(tasks, chunk, step_seconds))
@@ -58,22 +58,26 @@ def encode_chunk(tasks: Tasks, chunk: range, with_checks: bool = True) -> None:
     write_json(tasks.chunk_path(chunk), {"version": VERSION, **note.model_dump()})
 
 
-def edited(tasks: Tasks, frames: range, step_seconds: list[float]) -> Iterator[tuple[Frame, Frame]]:
+def edited(tasks: RenderPlan, frames: range, step_seconds: list[float]) -> Iterator[tuple[Frame, Frame]]:
     """Each source frame with its result. Adds the time of the steps that begin in `frames` to `step_seconds`."""
     keys, layout, sources = tasks.order.video, tasks.layout, tasks.video.frames(span=frames)
     if tasks.order.renderer == "draft":
         assert keys.fingers
-        draft = DraftRenderer(tasks.masks(keys.track), tasks.masks(keys.fingers), tasks.survey.boxes, tasks.recipe.hole)
+        draft = DraftRenderer(
+            tasks.masks(keys.track), tasks.masks(keys.fingers), tasks.summary.boxes, tasks.recipe.hole
+        )
         yield from ((source, draft.draw(source, index, layout)) for index, source in zip(frames, sources, strict=True))
     for step in tasks.steps_of_chunk(frames):
-        patches = Patches(tasks.step_path(step))
+        patches = RenderedCrops(tasks.step_path(step))
         step_seconds.append(patches.seconds * (step.made.start in frames))
         for index in range(max(step.made.start, frames.start), min(step.made.stop, frames.stop)):
             source = next(sources)
             yield source, finish(source, patches[index - step.made.start], step.view, layout, index, tasks.recipe.paste)
 
 
-def _checked(tasks: Tasks, chunk: range, pairs: Iterator[tuple[Frame, Frame]], checker: Checker) -> Iterator[Frame]:
+def _checked(
+    tasks: RenderPlan, chunk: range, pairs: Iterator[tuple[Frame, Frame]], checker: Checker
+) -> Iterator[Frame]:
     for index, (source, result) in zip(chunk, pairs, strict=True):
         checker.see(index, source, result)
         if index == _middle(chunk):
@@ -87,7 +91,7 @@ def _middle(chunk: range) -> int:
 
 
 @contextmanager
-def joined(tasks: Tasks, out: UPath, sound: Sound | None) -> Iterator[tuple[Outcome, UPath]]:
+def joined(tasks: RenderPlan, out: UPath, sound: Sound | None) -> Iterator[tuple[Outcome, UPath]]:
     """Yields the outcome and the preview of the worst chunk. `out` appears when the block ends."""
     began, order, video, chunks = time.monotonic(), tasks.order, tasks.video, tasks.all_chunks
     if remembered_digest(video.path, "video", locate(order.cache)) != order.video.content:
@@ -96,9 +100,9 @@ def joined(tasks: Tasks, out: UPath, sound: Sound | None) -> Iterator[tuple[Outc
     notes = {chunk: ChunkNote(**read_json(tasks.chunk_path(chunk), "chunk", VERSION)) for chunk in chunks}
     scored = {chunk: note.scores for chunk, note in notes.items() if note.scores}
     worst = max(scored, key=lambda chunk: scored[chunk].risk, default=chunks[0])
-    dropouts, edited_share = find_dropouts(tasks.survey.boxes, video.timeline.fps), sum(map(len, scored)) / len(video)
+    dropouts, edited_share = find_dropouts(tasks.summary.boxes, video.timeline.fps), sum(map(len, scored)) / len(video)
     look_at = _middle(dropouts[0] if dropouts else worst)
-    with staged(out) as partial:
+    with atomic_write(out) as partial:
         join_mp4(partial, [tasks.chunk_path(chunk, "clip") for chunk in chunks], video.timeline, sound, order.notice)
         gpu_seconds = sum(note.gpu_seconds for note in notes.values())
         outcome = Outcome(

@@ -8,15 +8,15 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from hoi_core.arrays import Array
+from hoi_core.inputs.cache import TrackSummary
 from hoi_core.layout.hole import plan_holes
-from hoi_core.layout.plan import place
+from hoi_core.layout.placement import place
 from hoi_core.layout.view import chain_windows, plan_buckets
 from hoi_core.models.architecture import Config, blank_prompts, build_empty, config_of, sample_shapes, token_count
-from hoi_core.models.codecs import GROUP
+from hoi_core.models.autoencoder import GROUP
 from hoi_core.models.denoisers import make_denoiser
 from hoi_core.recipe import STAGES, Recipe, Sampling, Stage, Vace
-from hoi_core.render.model import Model
-from hoi_core.render.prepared import Survey
+from hoi_core.render.renderer import Renderer
 from hoi_core.render.vace import vace_flops, vace_tokens
 
 Size = tuple[int, int]
@@ -24,7 +24,7 @@ TRACED = ((64, 64), (256, 256), (512, 512))  # a DiT's cost is quadratic in its 
 
 
 class Flops:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Renderer) -> None:
         recipe, self._with_keyframe = model.recipe, model.makes_keyframes
         self._recipe = recipe
         self._tokens: dict[Stage, dict[tuple[int, int], int]] = {}
@@ -45,13 +45,13 @@ class Flops:
         self._tokens[stage] = {size: tokens(size) for size in self._recipe.views.buckets}
         self._curves[stage] = np.polyfit([*map(tokens, TRACED)], [passes * flops(size) for size in TRACED], 2)
 
-    def of_swap(self, survey: Survey, aspect: float, scale: float, rotate: float) -> float:
-        boxes, views, total = survey.boxes, self._recipe.views, 0.0
-        placed = place(boxes.steady, aspect, self._recipe, scale, rotate)
-        bounds = plan_holes(boxes.cover, placed, survey.shape, self._recipe.hole).bounds
+    def of_swap(self, summary: TrackSummary, aspect: float, scale: float, rotate: float) -> float:
+        boxes, views, total = summary.boxes, self._recipe.views, 0.0
+        placed = place(boxes.smoothed, aspect, self._recipe, scale, rotate)
+        bounds = plan_holes(boxes.cover, placed, summary.shape, self._recipe.hole).bounds
         for frames in boxes.appearances:
             windows = chain_windows(frames, views.window)
-            total += self._of_windows(windows, plan_buckets(bounds, windows, survey.shape, views).tolist())
+            total += self._of_windows(windows, plan_buckets(bounds, windows, summary.shape, views).tolist())
         return total
 
     def at_most(self, frames: int) -> float:

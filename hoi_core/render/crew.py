@@ -20,7 +20,7 @@ from safetensors.torch import load, save
 from hoi_core.bundle import load_denoiser
 from hoi_core.errors import ModelError
 from hoi_core.machine import ON_LOOPBACK
-from hoi_core.models.codecs import stride_of
+from hoi_core.models.autoencoder import stride_of
 from hoi_core.models.conditioning import Tensors
 from hoi_core.models.denoisers import Denoiser
 from hoi_core.models.flow import sample
@@ -30,7 +30,7 @@ from hoi_core.recipe import Recipe
 log = logging.getLogger(__name__)
 
 
-class Crew:
+class SequenceParallelGroup:
     def __init__(self, denoiser: Denoiser[Any], recipe: Recipe, folder: Path, device: torch.device) -> None:
         """`folder` is the bundle's, and `denoiser` its video DiT."""
         self._denoiser, size = denoiser, recipe.rendering.ulysses

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from hoi_core.arrays import Frame
-from hoi_core.layout.plan import Layout
+from hoi_core.layout.placement import Layout
+from hoi_core.models.acceleration import onload
 from hoi_core.models.conditioning import Conditioner, Tensors, Window
 from hoi_core.models.denoisers import Denoiser
 from hoi_core.models.flow import sample
-from hoi_core.models.savings import on_loan
 from hoi_core.recipe import Recipe, Stage
-from hoi_core.render.crew import Crew
-from hoi_core.render.steps import Step
+from hoi_core.render.crew import SequenceParallelGroup
+from hoi_core.render.steps import WindowTask
 from hoi_core.render.windowed import Posed, WindowedRenderer
 
 
@@ -23,7 +23,7 @@ class DitRenderer(WindowedRenderer):
     conditioner: Conditioner
     denoisers: dict[Stage, Denoiser[Any]]
     seed: int = 0
-    crew: Crew | None = None
+    crew: SequenceParallelGroup | None = None
 
     @property
     def recipe(self) -> Recipe:
@@ -33,7 +33,7 @@ class DitRenderer(WindowedRenderer):
     def makes_keyframes(self) -> bool:
         return self.recipe.use_keyframe
 
-    def tell(self, step: Step, window: Window, opener: Frame | None, layout: Layout) -> Tensors:
+    def tell(self, step: WindowTask, window: Window, opener: Frame | None, layout: Layout) -> Tensors:
         if step.stage == "keyframe":
             return self.conditioner.keyframe(window, layout.product)
         return self.conditioner.video(window, opener)
@@ -49,5 +49,5 @@ class DitRenderer(WindowedRenderer):
         if stage == "video" and self.crew:
             return self.crew.sample(given, seeds)
         denoiser = self.denoisers[stage]
-        with on_loan(denoiser.transformer, given["condition"].device):
+        with onload(denoiser.transformer, given["condition"].device):
             return sample(denoiser, given, seeds)

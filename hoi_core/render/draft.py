@@ -7,11 +7,11 @@ import cv2
 import numpy as np
 
 from hoi_core.arrays import Array, Frame, Mask, MaskSequence
-from hoi_core.layout.box_track import BoxTrack
+from hoi_core.layout.geometry import BoxTrack
 from hoi_core.layout.hole import margin
 from hoi_core.layout.paste import paste_back
-from hoi_core.layout.plan import Layout
-from hoi_core.media.fill import convex_hull, fill_from, grow, without_holes
+from hoi_core.layout.placement import Layout
+from hoi_core.media.morphology import convex_hull, dilate, fill_from, without_holes
 from hoi_core.recipe import Hole
 
 
@@ -36,10 +36,10 @@ class DraftRenderer:
 def _swap(source: Frame, old: Mask, hand: Mask, product: Array, slack: float) -> Frame:
     """`slack` is how many pixels of the old object may lie outside its mask."""
     old = old | without_holes(old) & ~hand  # SAM leaves out bright reflections
-    hand = hand & ~grow(old, 1)  # the hand's rim is tinted by the old object
-    gone = grow(old, slack)
+    hand = hand & ~dilate(old, 1)  # the hand's rim is tinted by the old object
+    gone = dilate(old, slack)
     # Skin is kept out of the fill, or it would smear across the background.
-    known = ~grow(old, 1.5 * slack) & ~grow(hand, slack)
+    known = ~dilate(old, 1.5 * slack) & ~dilate(hand, slack)
     background = fill_from(source, known if known.any() else ~old).astype(np.float32)
     patch = _over(background, source.astype(np.float32), _soft(gone, slack / 4))
 
@@ -47,7 +47,7 @@ def _swap(source: Frame, old: Mask, hand: Mask, product: Array, slack: float) ->
     patch = _over(source, patch, hand_alpha)
     patch = 255 * product[..., :3] + (1 - product[..., 3:]) * patch
     # Only a hand that hides some of the old object is known to be in front of it.
-    if (hand & grow(convex_hull(old), slack)).any():
+    if (hand & dilate(convex_hull(old), slack)).any():
         contact_shadow = 0.35 * _soft(hand, slack) * product[..., 3:]
         patch = _over(source, patch * (1 - contact_shadow), hand_alpha)
     return np.rint(patch).clip(0, 255).astype(np.uint8)

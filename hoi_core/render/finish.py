@@ -10,9 +10,9 @@ import numpy as np
 from hoi_core.arrays import Array, Frame
 from hoi_core.layout.geometry import side
 from hoi_core.layout.paste import paste_back
-from hoi_core.layout.plan import Layout
+from hoi_core.layout.placement import Layout
 from hoi_core.layout.view import View
-from hoi_core.media.fill import convex_hull, grow, without_holes
+from hoi_core.media.morphology import convex_hull, dilate, without_holes
 from hoi_core.recipe import Paste
 
 BLUR = 1.2  # the view's pixels: what is finer than this counts as detail
@@ -35,7 +35,7 @@ def finish(source: Frame, patch: Frame, view: View, layout: Layout, index: int, 
         old, unit = without_holes(layout.old[index][inner.slices]), float(side(layout.holes.objects[index, 0]))
         beside, on_the_grip = (
             _blurred(mask.astype(np.float32), max(SLACK * unit, 1) / 2)[..., None]
-            for mask in (~grow(old, 1.5 * max(SLACK * unit, 1)), grow(convex_hull(old), GRIP * unit))
+            for mask in (~dilate(old, 1.5 * max(SLACK * unit, 1)), dilate(convex_hull(old), GRIP * unit))
         )
         to_source, alpha = _blurred(source[inner.slices] - result, sigma), photo[..., 3:]
         off_the_product = (1 - alpha) * _agreement(to_source, settings.source_within)

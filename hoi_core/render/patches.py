@@ -7,17 +7,17 @@ import pyarrow.parquet as pq
 from upath import UPath
 
 from hoi_core.arrays import Frame
-from hoi_core.store import staged
+from hoi_core.store import atomic_write
 
 
-def write_patches(path: UPath, patches: Frame, seconds: float) -> None:
+def write_crops(path: UPath, patches: Frame, seconds: float) -> None:
     pngs = pa.array([cv2.imencode(".png", patch)[1].tobytes() for patch in patches], pa.large_binary())
     table = pa.table({"png": pngs}, metadata={"seconds": str(seconds)})
-    with staged(path) as partial:
+    with atomic_write(path) as partial:
         pq.write_table(table, partial, compression="none", use_dictionary=False, write_statistics=False)
 
 
-class Patches:
+class RenderedCrops:
     def __init__(self, path: UPath) -> None:
         with path.open("rb") as reader:
             table = pq.ParquetFile(reader).read(use_threads=False)

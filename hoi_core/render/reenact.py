@@ -9,18 +9,18 @@ from typing import Literal
 from upath import UPath
 
 from hoi_core.errors import InputError
+from hoi_core.inputs.preparer import InputPreparer
 from hoi_core.listing import remove_folder
 from hoi_core.machine import best_device
 from hoi_core.media.sound import Sound
-from hoi_core.media.tables import ProductRow, VideoRow
 from hoi_core.media.video import Video
 from hoi_core.progress import progress
 from hoi_core.render.chunks import encode_chunk, joined
-from hoi_core.render.inputs import Inputs
-from hoi_core.render.model import Model
-from hoi_core.render.order import Order, Tasks, in_order
+from hoi_core.render.plan import RenderPlan, RenderSpec, in_order
+from hoi_core.render.renderer import Renderer
 from hoi_core.render.windows import WindowWorker
 from hoi_core.store import fingerprint, locate, require_folder
+from hoi_core.tables.rows import ProductRow, VideoRow
 
 MOST_ENCODERS = 8  # threads; more would only wait for the interpreter
 
@@ -33,18 +33,21 @@ class Swap:
     audio: UPath | Literal["keep", "drop"] = "keep"
 
 
-def reenact(swap: Swap, model: Model, cache: UPath, out: UPath) -> None:
+def reenact(swap: Swap, model: Renderer, cache: UPath, out: UPath) -> None:
     """Whatever can be checked quickly is checked first, since tracking takes minutes on a CPU."""
     _check_output(out, swap)
     device, renderer = best_device(), model.renderer
-    inputs = Inputs(model.recipe.tracking, cache, device)
-    video_keys, product_keys = inputs.name_video(swap.video, renderer == "draft"), inputs.name_product(swap.product)
+    inputs = InputPreparer(model.recipe.tracking, cache, device)
+    video_keys, product_keys = (
+        inputs.keys_of_video(swap.video, renderer == "draft"),
+        inputs.keys_of_product(swap.product),
+    )
     sound = _sound(swap, inputs.open_video(swap.video, video_keys))
     inputs.prepare_product(swap.product, product_keys)
     inputs.prepare_video(swap.video, video_keys, out.with_name(f"{out.stem}.candidates.png"))
 
     work = cache / "work" / fingerprint(str(out))
-    order = Order(
+    order = RenderSpec(
         video=video_keys,
         product=product_keys,
         scale=swap.product.scale,
@@ -55,7 +58,7 @@ def reenact(swap: Swap, model: Model, cache: UPath, out: UPath) -> None:
         cache=str(cache),
         work=str(work),
     )
-    tasks = Tasks(order, model.recipe)
+    tasks = RenderPlan(order, model.recipe)
     encoders = ThreadPoolExecutor(model.recipe.rendering.encoders or min(os.cpu_count() or 1, MOST_ENCODERS))
     try:
         started = list(_start_chunks(tasks, model, device, encoders))
@@ -68,10 +71,12 @@ def reenact(swap: Swap, model: Model, cache: UPath, out: UPath) -> None:
     remove_folder(work)
 
 
-def _start_chunks(tasks: Tasks, model: Model, device: str, encoders: ThreadPoolExecutor) -> Iterator[Future[None]]:
+def _start_chunks(
+    tasks: RenderPlan, model: Renderer, device: str, encoders: ThreadPoolExecutor
+) -> Iterator[Future[None]]:
     """Runs the steps in this thread."""
     stored = tasks.stored()
-    steps = [step for piece in tasks.pieces for step in tasks.open_steps(piece, stored)]
+    steps = [step for segment in tasks.segments for step in tasks.open_steps(segment, stored)]
     worker = WindowWorker(model, device) if steps else None
     todo = in_order(steps, tasks.open_chunks(tasks.all_chunks, stored))
     for task in progress(todo, len(todo), "rendering windows"):

@@ -8,7 +8,7 @@ from hoi_core.recipe import Stage, Views
 
 
 @dataclass(frozen=True)
-class Step:
+class WindowTask:
     stage: Stage
     frames: range  # what the DiT sees
     view: View
@@ -19,12 +19,12 @@ class Step:
         return self.frames[self.is_chained :]
 
 
-def plan_steps(appearance: range, holes: Holes, settings: Views, with_keyframe: bool = True) -> list[Step]:
+def plan_steps(appearance: range, holes: Holes, settings: Views, with_keyframe: bool = True) -> list[WindowTask]:
     windows = chain_windows(appearance, settings.window)
     views = plan_views(holes.bounds, windows, holes.shape, settings)
     steps = [
-        Step("video", window, view, is_chained=with_keyframe or window.start > appearance.start)
+        WindowTask("video", window, view, is_chained=with_keyframe or window.start > appearance.start)
         for window, view in zip(windows, views, strict=True)
     ]
-    opening = [Step("keyframe", appearance[:1], views[0], is_chained=False)] * with_keyframe
+    opening = [WindowTask("keyframe", appearance[:1], views[0], is_chained=False)] * with_keyframe
     return [step for step in (*opening, *steps) if step.made]

@@ -9,14 +9,14 @@ from PIL import Image, ImageOps
 from torch.utils.flop_counter import FlopCounterMode
 
 from hoi_core.arrays import Frame
-from hoi_core.layout.plan import Layout
+from hoi_core.layout.placement import Layout
 from hoi_core.models.architecture import WAN_TEXT_TOKENS
-from hoi_core.models.codecs import GROUP
+from hoi_core.models.autoencoder import GROUP
 from hoi_core.models.conditioning import Tensors, Window, to_frames, to_pixels
-from hoi_core.models.pretrained import fetch, load_strictly
+from hoi_core.models.loading import fetch, load_strictly
 from hoi_core.models.prompts import TEXT_PARTS, embed_for_wan
 from hoi_core.recipe import Recipe
-from hoi_core.render.steps import Step
+from hoi_core.render.steps import WindowTask
 from hoi_core.render.windowed import Posed, WindowedRenderer
 
 
@@ -45,7 +45,7 @@ class VaceRenderer(WindowedRenderer):
     def recipe(self) -> Recipe:
         return self._recipe
 
-    def tell(self, step: Step, window: Window, opener: Frame | None, layout: Layout) -> Tensors:
+    def tell(self, step: WindowTask, window: Window, opener: Frame | None, layout: Layout) -> Tensors:
         """VACE encodes the pixels under its mask too, so they are grey, or the old object would leak."""
         mask = (window.hole > 0).float()
         video = window.source * (1 - mask)

@@ -10,12 +10,12 @@ import torch
 
 from hoi_core.arrays import Frame
 from hoi_core.layout.paste import anchor_colour
-from hoi_core.layout.plan import Layout
-from hoi_core.models.codecs import GROUP
+from hoi_core.layout.placement import Layout
+from hoi_core.models.autoencoder import GROUP
 from hoi_core.models.conditioning import Tensors, Window, to_frames
 from hoi_core.recipe import Recipe
 from hoi_core.render.finish import finish
-from hoi_core.render.steps import Step, plan_steps
+from hoi_core.render.steps import WindowTask, plan_steps
 from hoi_core.store import seed_from
 
 
@@ -23,7 +23,7 @@ from hoi_core.store import seed_from
 class Posed:
     """A step with all that its model is told."""
 
-    step: Step
+    step: WindowTask
     given: Tensors
     seed: int
     crops: Frame  # (F, h, w, 3) of the source, padded to 1+4k frames
@@ -47,7 +47,7 @@ class WindowedRenderer(ABC):
     def makes_keyframes(self) -> bool: ...
 
     @abstractmethod
-    def tell(self, step: Step, window: Window, opener: Frame | None, layout: Layout) -> Tensors:
+    def tell(self, step: WindowTask, window: Window, opener: Frame | None, layout: Layout) -> Tensors:
         """`opener` (h, w, 3) is a chained window's first frame."""
 
     @abstractmethod
@@ -65,14 +65,16 @@ class WindowedRenderer(ABC):
                 yield (result := finish(source, patch, step.view, layout, index, self.recipe.paste))
             shared = sources[-1:]
 
-    def look(self, step: Step, sources: Iterator[Frame], layout: Layout) -> tuple[Frame, Window]:
+    def look(self, step: WindowTask, sources: Iterator[Frame], layout: Layout) -> tuple[Frame, Window]:
         """The CPU's part of a step, which does not depend on the step before."""
         count, view = len(step.frames), step.view
         order = [*range(count), *[count - 1] * (-(count - 1) % GROUP)]  # padded to 1+4k
         crops = np.stack([view.crop(source) for source in sources])[order]
         return crops, Window.seen(crops, [step.frames[position] for position in order], layout, view, self.recipe.hole)
 
-    def pose(self, step: Step, seen: tuple[Frame, Window], opener: Frame | None, layout: Layout, seed: int) -> Posed:
+    def pose(
+        self, step: WindowTask, seen: tuple[Frame, Window], opener: Frame | None, layout: Layout, seed: int
+    ) -> Posed:
         """`opener` is a window's first frame, finished. It is encoded anew, since latents cannot be cropped."""
         crops, window = seen
         given = self.tell(step, window, None if opener is None else step.view.crop(opener), layout)

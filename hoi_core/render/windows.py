@@ -11,37 +11,37 @@ import torch
 from hoi_core.arrays import Frame
 from hoi_core.media.cursors import Cursors
 from hoi_core.models.conditioning import Window
-from hoi_core.render.crew import Crew
+from hoi_core.render.crew import SequenceParallelGroup
 from hoi_core.render.dit import DitRenderer
 from hoi_core.render.finish import finish
-from hoi_core.render.model import Model
-from hoi_core.render.order import Tasks
-from hoi_core.render.patches import Patches, write_patches
-from hoi_core.render.steps import Step
+from hoi_core.render.patches import RenderedCrops, write_crops
+from hoi_core.render.plan import RenderPlan
+from hoi_core.render.renderer import Renderer
+from hoi_core.render.steps import WindowTask
 from hoi_core.render.vace import VaceRenderer
 from hoi_core.render.windowed import Posed, WindowedRenderer
 
 Look = tuple[Frame, tuple[Frame, Window]]  # a step's first source frame, and what its renderer sees
 
 
-def load_renderer(model: Model, device: torch.device) -> WindowedRenderer:
+def load_renderer(model: Renderer, device: torch.device) -> WindowedRenderer:
     if not model.bundle:
         return VaceRenderer(model.recipe, device)
     dits = DitRenderer(*model.bundle.load(model.recipe, device))
     if model.recipe.rendering.ulysses > 1:
-        dits.crew = Crew(dits.denoisers["video"], model.recipe, model.bundle.on_this_machine(), device)
+        dits.crew = SequenceParallelGroup(dits.denoisers["video"], model.recipe, model.bundle.on_this_machine(), device)
     return dits
 
 
 class WindowWorker:
     """While a window is denoised, a thread decodes and lays out the next."""
 
-    def __init__(self, model: Model, device: str) -> None:
+    def __init__(self, model: Renderer, device: str) -> None:
         self._renderer, self._cursors = load_renderer(model, torch.device(device)), Cursors()
         self._reader = ThreadPoolExecutor(1)
         self._ahead: dict[str, Future[Look]] = {}
 
-    def render(self, wanted: Sequence[tuple[Tasks, Step]]) -> None:
+    def render(self, wanted: Sequence[tuple[RenderPlan, WindowTask]]) -> None:
         """Steps whose shapes agree share a batch. The step before each must be stored."""
         began, batches, following = time.monotonic(), defaultdict(list), []
         for tasks, step in wanted:
@@ -59,16 +59,16 @@ class WindowWorker:
             filled = self._renderer.fill([posed for _, posed in batch])
             seconds = posing + (time.monotonic() - began) / len(batch)
             for (path, _), patches in zip(batch, filled, strict=True):
-                write_patches(path, patches, seconds)
+                write_crops(path, patches, seconds)
 
-    def _look(self, tasks: Tasks, step: Step) -> Look:
+    def _look(self, tasks: RenderPlan, step: WindowTask) -> Look:
         first = next(sources := self._cursors.frames(tasks.order.video.index, tasks.video, step.frames))
         return first, self._renderer.look(step, chain([first], sources), tasks.layout)
 
-    def _pose(self, tasks: Tasks, step: Step, look: Look) -> Posed:
+    def _pose(self, tasks: RenderPlan, step: WindowTask, look: Look) -> Posed:
         (first, seen), opener = look, None
         if step.is_chained:
             (before,) = tasks.steps_of_chunk(step.frames[:1])
-            patch = Patches(tasks.step_path(before))[-1]
+            patch = RenderedCrops(tasks.step_path(before))[-1]
             opener = finish(first, patch, before.view, tasks.layout, step.frames.start, tasks.recipe.paste)
         return self._renderer.pose(step, seen, opener, tasks.layout, tasks.order.seed)

@@ -7,12 +7,12 @@ from PIL import Image, ImageDraw, ImageFont
 from upath import UPath
 
 from hoi_core.arrays import Array, Frame
-from hoi_core.layout.plan import Layout
+from hoi_core.layout.placement import Layout
 from hoi_core.layout.product import Product
 from hoi_core.layout.view import View, resize
 from hoi_core.media.mp4 import write_mp4
 from hoi_core.media.video import Timeline, Video
-from hoi_core.store import staged
+from hoi_core.store import atomic_write
 
 PAPER, INK, HIGHLIGHT = (244, 242, 238), (36, 38, 46), (255, 255, 255)
 CAPTION_HEIGHT, GAP = 34, 4
@@ -67,5 +67,5 @@ def write_side_by_side(panels: dict[str, Frame], path: UPath, fps: float) -> Non
         columns += [column, np.full((*column.shape[:2], GAP, 3), PAPER, np.uint8)]
     video = np.concatenate(columns[:-1], axis=2)
     write_mp4(path, video, Timeline.constant(len(video), max(round(fps), 1)))
-    with staged(path.with_suffix(".png")) as poster:
+    with atomic_write(path.with_suffix(".png")) as poster:
         Image.fromarray(video[0]).save(poster, "PNG")

@@ -7,11 +7,11 @@ from contextlib import suppress
 
 from upath import UPath
 
+from hoi_core.dataset.manifest import Manifest, Shard
+from hoi_core.dataset.shards import thumbnail_path
 from hoi_core.listing import REQUESTS_AT_ONCE
 from hoi_core.reports.pages import write_html
 from hoi_core.store import fingerprint
-from hoi_core.training.dataset import thumbnail_path
-from hoi_core.training.manifest import Manifest, Shard
 
 MOST_THUMBNAILS = 240  # some 20 kB each
 

@@ -5,7 +5,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from upath import UPath
 
-from hoi_core.store import staged
+from hoi_core.store import atomic_write
 
 
 def fill_template(template: str, **values: Any) -> str:
@@ -14,5 +14,5 @@ def fill_template(template: str, **values: Any) -> str:
 
 
 def write_html(path: UPath, template: str, **values: Any) -> None:
-    with staged(path) as partial:
+    with atomic_write(path) as partial:
         partial.write_text(fill_template(template, **values), "utf-8", errors="backslashreplace")

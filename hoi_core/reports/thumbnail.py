@@ -7,9 +7,9 @@ from upath import UPath
 
 from hoi_core.arrays import Array, Boxes, Frame, Mask
 from hoi_core.layout.geometry import corners
-from hoi_core.layout.plan import Layout
+from hoi_core.layout.placement import Layout
 from hoi_core.layout.view import View
-from hoi_core.store import staged
+from hoi_core.store import atomic_write
 
 SIDE = 256  # pixels, of a panel's longer side
 MASK, BOX, HOLE, VIEW, BACKDROP = (255, 0, 200), (255, 230, 0), (0, 70, 255), (0, 220, 255), (128, 128, 128)
@@ -42,7 +42,7 @@ def write_preview(path: UPath, source: Frame, result: Frame, layout: Layout, ind
 def _write_with_photo(path: UPath, panels: list[Frame], layout: Layout, size: tuple[int, int]) -> None:
     photo = ImageOps.pad(layout.product.image, size)
     on_grey = Image.alpha_composite(Image.new("RGBA", photo.size, BACKDROP), photo).convert("RGB")
-    with staged(path) as partial:
+    with atomic_write(path) as partial:
         Image.fromarray(np.hstack([*panels, np.asarray(on_grey)])).save(partial, "JPEG", quality=80)
 
 

@@ -13,10 +13,10 @@ from pydantic import ValidationError
 
 from hoi_core.errors import InputError, explain, reading_input
 from hoi_core.media.containers import stated_length
-from hoi_core.media.tables import ProductRow, VideoRow
 from hoi_core.service.jobs import JobRequest, StoredJob, made_at, new_id
 from hoi_core.service.settings import Settings
-from hoi_core.store import locate, require_file, staged
+from hoi_core.store import atomic_write, locate, require_file
+from hoi_core.tables.rows import ProductRow, VideoRow
 from hoi_core.tracking.target import Target
 
 SHORT_SECONDS = 15
@@ -80,7 +80,7 @@ class Upload:
 @contextmanager
 def new_upload(settings: Settings) -> Iterator[Upload]:
     file_id = new_id("file")
-    with staged(settings.upload(file_id)) as partial, partial.open("wb") as file:
+    with atomic_write(settings.upload(file_id)) as partial, partial.open("wb") as file:
         yield (upload := Upload(file_id, file, settings.max_upload_bytes))
         if not upload.size:
             raise InputError("the file is empty")

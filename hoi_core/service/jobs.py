@@ -11,15 +11,15 @@ from pydantic import BaseModel, ConfigDict, Field
 from upath import UPath
 
 from hoi_core.listing import REQUESTS_AT_ONCE, files_under, remove_partial_files
-from hoi_core.media.tables import ProductRow, Scale, Seed, VideoRow
 from hoi_core.metrics.scores import Scores
-from hoi_core.render.order import RendererKind
+from hoi_core.render.plan import RendererKind
 from hoi_core.service.settings import Settings
 from hoi_core.store import read_json, write_json
+from hoi_core.tables.rows import ProductRow, Scale, Seed, VideoRow
 from hoi_core.tracking.target import Box
 
 VERSION = 1
-Kind: TypeAlias = Literal["result", "draft", "keyframe", "source"]
+JobKind: TypeAlias = Literal["result", "draft", "keyframe", "source"]
 Status: TypeAlias = Literal["queued", "running", "done", "failed", "cancelled", "expired"]
 File = Annotated[str, Field(max_length=4096, description="An upload's id, or a URL under an allowed folder.")]
 Words = Annotated[str, Field(max_length=1000)]
@@ -33,7 +33,7 @@ class JobRequest(BaseModel):
 
     video: File
     product: File
-    kind: Kind = Field("result", description="`keyframe` is one picture; `source` is the video as it was, as MP4.")
+    kind: JobKind = Field("result", description="`keyframe` is one picture; `source` is the video as it was, as MP4.")
     box: Box | None = None
     point: tuple[float, float] | None = None
     text: Words | None = None

@@ -10,12 +10,12 @@ from hoi_core.layout.product import Product
 from hoi_core.media.mp4 import write_mp4
 from hoi_core.media.video import Timeline
 from hoi_core.studio.products import make_product
-from hoi_core.studio.scene import FPS, Scene, Shot
+from hoi_core.studio.scene import FPS, FilmedFrame, Scene
 
 TRAINING_CLIP = (12, 192, 144)  # frames, width, height: about the resolution that the small recipe sees
 
 
-def write_clip(shots: list[Shot], folder: UPath, *others: Literal["fingers", "hand"]) -> None:
+def write_clip(shots: list[FilmedFrame], folder: UPath, *others: Literal["fingers", "hand"]) -> None:
     """`video.mp4`, the product's `mask.mp4`, and the `others` of the masks under their names."""
     timeline = Timeline.constant(len(shots), FPS)
 

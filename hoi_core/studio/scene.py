@@ -7,8 +7,8 @@ from itertools import pairwise
 import numpy as np
 
 from hoi_core.arrays import Array, Boxes, Frame, Mask
-from hoi_core.layout.geometry import turn
-from hoi_core.layout.plan import with_aspect
+from hoi_core.layout.geometry import rotate_points
+from hoi_core.layout.placement import with_aspect
 from hoi_core.layout.product import Product
 from hoi_core.layout.view import View
 from hoi_core.studio.backdrops import make_backdrop
@@ -18,7 +18,7 @@ FPS = 24
 
 
 @dataclass(frozen=True)
-class Shot:
+class FilmedFrame:
     frame: Frame
     product: Mask  # its visible pixels
     fingers: Mask  # the parts of the hand in front of it
@@ -49,7 +49,7 @@ class Scene:
         """(N, 5): every product takes the same area, as it does in a swap."""
         return with_aspect(self._grips, product.aspect)
 
-    def film(self, product: Product) -> Iterator[Shot]:
+    def film(self, product: Product) -> Iterator[FilmedFrame]:
         alpha = np.asarray(product.image.getchannel("A")) / 255
         half_widths = alpha.mean(axis=1) * np.sqrt(product.aspect) / 2
         heights = np.linspace(-0.5, 0.5, len(alpha)) / np.sqrt(product.aspect)
@@ -69,13 +69,13 @@ class Scene:
                 self._paint(image, fingers, part, grip, shaded=drawn[..., 3])
             frame = np.rint(255 * image.clip(0, 1)).astype(np.uint8)
             hand = np.maximum(fingers, solid * (1 - drawn[..., 3]))
-            yield Shot(frame, drawn[..., 3] * (1 - fingers) > 0.5, fingers > 0.5, hand > 0.5)
+            yield FilmedFrame(frame, drawn[..., 3] * (1 - fingers) > 0.5, fingers > 0.5, hand > 0.5)
 
     def _paint(self, image: Array, coverage: Array, part: HandPart, grip: Boxes, shaded: Array) -> None:
         """Draws `part` on `image` and into `coverage`; it casts a contact shadow where `shaded` (H, W) is 1."""
         unit = grip[2]
         bones = np.array([pair for chain in part.chains for pair in pairwise(chain)])  # (K, 2, 3)
-        ends = (grip[:2] + turn(bones[..., :2] * (self._handedness, 1), grip[4]) * unit).astype(np.float32)
+        ends = (grip[:2] + rotate_points(bones[..., :2] * (self._handedness, 1), grip[4]) * unit).astype(np.float32)
         radii = (bones[..., 2] * unit).astype(np.float32)
         reach = radii.max() + 0.1 * unit
         x0, y0 = (ends.min(axis=(0, 1)) - reach).astype(int).clip(0, self.view.size)

@@ -9,13 +9,13 @@ import numpy as np
 from torch import Tensor
 
 from hoi_core.arrays import Array, Frame
-from hoi_core.layout.plan import Layout, plan_swap
+from hoi_core.layout.placement import Layout, plan_swap
 from hoi_core.layout.product import Product
 from hoi_core.metrics.pixels import psnr
 from hoi_core.models.conditioning import Tensors
 from hoi_core.recipe import Recipe, Stage
 from hoi_core.render.dit import DitRenderer
-from hoi_core.render.swap import Renderer, swap_frames
+from hoi_core.render.swap import FrameRenderer, swap_frames
 from hoi_core.studio.products import make_product
 from hoi_core.studio.scene import FPS, Scene
 from hoi_core.tracking.boxes import fit_boxes
@@ -40,7 +40,7 @@ class StudioSwap:
         """(F, H, W)"""
         return np.stack([layout.holes.weights(index, self.scene.view) for index in range(len(self.source))])
 
-    def render(self, layout: Layout, renderer: Renderer) -> Frame:
+    def render(self, layout: Layout, renderer: FrameRenderer) -> Frame:
         return np.stack(list(swap_frames((shot.frame for shot in self.source), layout, renderer)))
 
 

@@ -17,7 +17,7 @@ from hoi_core.tracking.sam import Rect, Sam
 
 
 @dataclass(frozen=True)
-class Seed:
+class TrackPrompt:
     """An object to follow through `frames`, and how to outline it on the frame `anchor`."""
 
     frames: range
@@ -28,7 +28,7 @@ class Seed:
 def follow_both_ways(
     sam: Sam,
     video: Video,
-    seeds: Iterable[Seed],
+    seeds: Iterable[TrackPrompt],
     label: str,
     cuts: Sequence[int] = (),
     rects: Sequence[Rect] | None = None,
@@ -47,7 +47,7 @@ def follow_both_ways(
 
 
 def _follow(
-    sam: Sam, frames: Iterator[Frame], seed: Seed, label: str, cuts: Sequence[int], rects: Sequence[Rect] | None
+    sam: Sam, frames: Iterator[Frame], seed: TrackPrompt, label: str, cuts: Sequence[int], rects: Sequence[Rect] | None
 ) -> Iterator[Mask]:
     anchor, before = seed.anchor, seed.anchor - seed.frames.start
     # Videos decode forwards only, so the frames before the anchor wait on disk.

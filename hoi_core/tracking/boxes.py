@@ -13,9 +13,8 @@ from scipy import ndimage, sparse
 from scipy.sparse.linalg import spsolve
 
 from hoi_core.arrays import Array, Boxes, Mask
-from hoi_core.layout.box_track import BoxTrack
-from hoi_core.layout.geometry import turn
-from hoi_core.media.fill import grow
+from hoi_core.layout.geometry import BoxTrack, rotate_points
+from hoi_core.media.morphology import dilate
 
 QUARTER = 90  # candidate angles, a degree apart
 OCCLUSION_SECONDS = 1.5  # a dip in area that is shorter than this is occlusion, not distance
@@ -34,16 +33,16 @@ class _Outline:
 def fit_boxes(masks: Iterable[Mask], fps: float, cuts: Sequence[int] = ()) -> BoxTrack:
     """At the start of each appearance the box's `height` is the side nearest to upright; it turns on from there."""
     outlines = [_outline(mask) for mask in masks]
-    steady, cover = np.full((2, len(outlines), 5), np.nan)
-    clearness = np.zeros(len(outlines))
+    smoothed, cover = np.full((2, len(outlines), 5), np.nan)
+    visibility = np.zeros(len(outlines))
     seen = np.flatnonzero([outline is not None for outline in outlines])
     # An object that is hidden for a moment comes back turned as it was.
     was_away = np.diff(seen) > max(OCCLUSION_SECONDS * fps, 1)
     in_new_shot = np.diff(np.searchsorted(cuts, seen, side="right")) > 0
     for frames in np.split(seen, 1 + np.flatnonzero(was_away | in_new_shot)):
         if shown := [outline for index in frames if (outline := outlines[index])]:
-            steady[frames], cover[frames], clearness[frames] = _fit(shown, frames, fps)
-    return BoxTrack(steady, cover, clearness, cuts)
+            smoothed[frames], cover[frames], visibility[frames] = _fit(shown, frames, fps)
+    return BoxTrack(smoothed, cover, visibility, cuts)
 
 
 def _outline(mask: Mask) -> _Outline | None:
@@ -53,7 +52,7 @@ def _outline(mask: Mask) -> _Outline | None:
     crop = np.pad(mask[y : y + height, x : x + width], 1)
     depth = cv2.distanceTransform(crop.astype(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_5)
     thin = THIN * depth.max()
-    hull, body = _hull(crop) + np.array([x - 1, y - 1]), _hull(grow(depth > thin, 1.5 * thin) & crop)
+    hull, body = _hull(crop) + np.array([x - 1, y - 1]), _hull(dilate(depth > thin, 1.5 * thin) & crop)
     on_edge = ((hull <= 1) | (hull >= np.array(mask.shape[::-1]) - 1)).any(axis=1)
     return _Outline(hull, body, float(np.count_nonzero(crop)), on_edge)
 
@@ -73,7 +72,7 @@ def _fit(outlines: list[_Outline], frames: Array, fps: float) -> tuple[Boxes, Bo
     trust = (areas / whole_areas) ** 6 * np.where(is_cut, 0.05, 1)
 
     angles = _smooth(_angles(outlines, trust * 30 / fps), np.sqrt(trust), frames, 0.08 * fps)
-    local = [turn(outline.hull, -angle) for outline, angle in zip(outlines, angles, strict=True)]
+    local = [rotate_points(outline.hull, -angle) for outline, angle in zip(outlines, angles, strict=True)]
     low, high = np.array([p.min(axis=0) for p in local]), np.array([p.max(axis=0) for p in local])  # (N, 2)
     sizes = np.exp(_smooth(np.log(high - low), trust, frames, 0.2 * fps))
 
@@ -82,17 +81,17 @@ def _fit(outlines: list[_Outline], frames: Array, fps: float) -> tuple[Boxes, Bo
     towards_edge = np.array([_side_of_cut(p, o.on_edge) for p, o in zip(local, outlines, strict=True)])
     middle = (low + high) / 2
     certainty = 1 / (1 + (15 * (hidden / sizes).max(axis=1)) ** 4)
-    centres = _smooth(turn(middle + towards_edge * hidden / 2, angles), certainty, frames, 0.04 * fps)
+    centres = _smooth(rotate_points(middle + towards_edge * hidden / 2, angles), certainty, frames, 0.04 * fps)
     # Smoothing must not let the box lag behind a fast hand.
     slack = hidden / 2 + 0.02 * sizes
-    local_centres = np.clip(turn(centres, -angles), middle - slack, middle + slack)
-    centres = turn(local_centres, angles)
+    local_centres = np.clip(rotate_points(centres, -angles), middle - slack, middle + slack)
+    centres = rotate_points(local_centres, angles)
 
     needed = np.maximum(2 * np.maximum(high - local_centres, local_centres - low), sizes)
     growth = ndimage.uniform_filter1d(ndimage.maximum_filter1d(needed - sizes, 5, axis=0), 5, axis=0)
     cover = np.maximum(sizes + growth, needed)
-    clearness = areas / sizes.prod(axis=1) * trust
-    return np.column_stack([centres, sizes, angles]), np.column_stack([centres, cover, angles]), clearness
+    visibility = areas / sizes.prod(axis=1) * trust
+    return np.column_stack([centres, sizes, angles]), np.column_stack([centres, cover, angles]), visibility
 
 
 def _angles(outlines: list[_Outline], trust: Array) -> Array:
@@ -104,7 +103,7 @@ def _angles(outlines: list[_Outline], trust: Array) -> Array:
     came_from = np.empty((len(outlines), QUARTER), np.uint8)
     angularity = np.empty(len(outlines))
     for index, outline in enumerate(outlines):
-        box_areas = np.ptp(turn(outline.body[:, None], -np.radians(degrees)), axis=0).prod(axis=1)  # (90,)
+        box_areas = np.ptp(rotate_points(outline.body[:, None], -np.radians(degrees)), axis=0).prod(axis=1)  # (90,)
         misfit = box_areas / box_areas.min() - 1
         # Every box fits a round outline about equally, so such a frame has no say.
         angularity[index] = misfit.max()

@@ -7,10 +7,10 @@ from PIL import Image
 from hoi_core.arrays import Frame, Mask
 from hoi_core.errors import InputError
 from hoi_core.layout.product import Product
-from hoi_core.media.fill import grow
 from hoi_core.media.masks import mask_levels
-from hoi_core.media.tables import ProductRow
+from hoi_core.media.morphology import dilate
 from hoi_core.store import locate
+from hoi_core.tables.rows import ProductRow
 from hoi_core.tracking.sam import Prompt, Sam, bounding_rect, full_mask, stability, without_specks
 from hoi_core.tracking.target import Box, check_box
 
@@ -45,7 +45,7 @@ def cut_out(photo: Image.Image, sam: Sam, box: Box | None = None) -> Product:
     if not mask.any():
         raise InputError("found no object in the product photo: give a product box, or a photo with transparency")
     fringe = 0.004 * np.sqrt(mask.sum())  # edge pixels are part background
-    alpha = cv2.GaussianBlur(255 * grow(mask, -1.5 * fringe).astype(np.uint8), (0, 0), max(fringe, 0.5))
+    alpha = cv2.GaussianBlur(255 * dilate(mask, -1.5 * fringe).astype(np.uint8), (0, 0), max(fringe, 0.5))
     return Product(Image.fromarray(np.dstack([image, alpha])))
 
 

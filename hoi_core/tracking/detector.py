@@ -10,7 +10,7 @@ from PIL import Image
 
 from hoi_core.arrays import Frame
 from hoi_core.errors import ModelError
-from hoi_core.models.pretrained import quiet
+from hoi_core.models.loading import quiet
 from hoi_core.tracking.sam import LOADING
 from hoi_core.tracking.target import Box
 

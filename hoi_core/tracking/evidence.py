@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from hoi_core.arrays import Array, Frame, Mask
-from hoi_core.media.fill import convex_hull, grow
+from hoi_core.media.morphology import convex_hull, dilate
 from hoi_core.tracking.detector import Detection
 from hoi_core.tracking.likeness import palette
 from hoi_core.tracking.sam import Prompt, Sam, full_mask
@@ -85,8 +85,8 @@ def weigh(
 
 def _contact(mask: Mask, person: Mask, skin: Mask) -> float:
     """A person must touch it. Skin around it and fingers across it count for more, but a hand may be gloved."""
-    rim = grow(mask, 1)
-    ring = grow(mask, 2 + 0.15 * np.sqrt(mask.sum())) & ~rim
+    rim = dilate(mask, 1)
+    ring = dilate(mask, 2 + 0.15 * np.sqrt(mask.sum())) & ~rim
     touch, hand, grip = _share(person, ring), _share(skin, ring), _share(skin & ~rim, convex_hull(mask))
     return _saturated(touch, 0.15) * (0.25 + 0.45 * _saturated(hand, 0.12) + 0.3 * _saturated(grip, 0.03))
 
@@ -120,7 +120,7 @@ def _own_motion(frame: Frame, other: Frame, background: Mask) -> Array:
     greys = [cv2.cvtColor(image, cv2.COLOR_RGB2GRAY) for image in (frame, other)]
     flow = cv2.DISOpticalFlow_create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM).calc(*greys, None)  # (h, w, 2)
     points = np.moveaxis(np.indices(background.shape)[::-1], 0, -1).astype(np.float32, order="C")
-    corners = cv2.goodFeaturesToTrack(greys[0], 400, 0.003, 12, mask=grow(background, -4).astype(np.uint8))
+    corners = cv2.goodFeaturesToTrack(greys[0], 400, 0.003, 12, mask=dilate(background, -4).astype(np.uint8))
     if corners is not None and len(corners) >= 12:
         x, y = corners[:, 0].astype(int).T
         camera, _ = cv2.estimateAffinePartial2D(points[y, x], (points + flow)[y, x], ransacReprojThreshold=1.5)

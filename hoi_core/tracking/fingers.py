@@ -7,13 +7,12 @@ import cv2
 import numpy as np
 
 from hoi_core.arrays import Array, Frame, Mask
-from hoi_core.layout.box_track import BoxTrack
-from hoi_core.layout.geometry import side
-from hoi_core.media.fill import convex_hull, grow
+from hoi_core.layout.geometry import BoxTrack, side
 from hoi_core.media.masks import Masks
+from hoi_core.media.morphology import convex_hull, dilate
 from hoi_core.media.shots import shots_of, split_frames
 from hoi_core.media.video import Video
-from hoi_core.tracking.both_ways import Seed, follow_both_ways
+from hoi_core.tracking.both_ways import TrackPrompt, follow_both_ways
 from hoi_core.tracking.sam import CONTEXT, INSIDE, OUTSIDE, Prompt, Rect, Sam, full_mask, square_around, without_specks
 
 FRAMES_TRIED = 5
@@ -28,14 +27,14 @@ def track_fingers(sam: Sam, video: Video, masks: Masks, boxes: BoxTrack) -> Mask
     present = np.flatnonzero(boxes.present)
     x, y, extent = (
         np.interp(np.arange(len(video)), present, values[present])
-        for values in (*boxes.steady[:, :2].T, boxes.cover[:, 2:4].max(axis=1))
+        for values in (*boxes.smoothed[:, :2].T, boxes.cover[:, 2:4].max(axis=1))
     )
     rects = [square_around(*square, shape) for square in zip(x, y, CONTEXT * extent, strict=True)]
     hands = Masks(repeat(Masks.of([np.zeros(shape, bool)]).png(0), len(video)))
     shots = [shot for shot in shots_of(len(video), boxes.cuts) if boxes.present[shot].any()]
     for least_hidden in LEAST_HIDDEN:
         seeds = (
-            _find_hand(sam, shot, frames, masks, hands, side(boxes.steady), rects, least_hidden)
+            _find_hand(sam, shot, frames, masks, hands, side(boxes.smoothed), rects, least_hidden)
             for shot, frames in split_frames(video.frames(), shots)
         )
         hand = follow_both_ways(sam, video, filter(None, seeds), "following a hand", rects=rects)
@@ -54,7 +53,7 @@ def _find_hand(
     sides: Array,
     rects: list[Rect],
     least_hidden: float,
-) -> Seed | None:
+) -> TrackPrompt | None:
     """A frame of `shot` and the mask on it that best explain the gaps that `hands` leave."""
 
     def gaps(index: int) -> Mask:
@@ -73,7 +72,7 @@ def _find_hand(
         if _could_be_a_pair(frame, hand, hands[index])
     )
     best = max(candidates, key=lambda candidate: candidate[0], default=None)
-    return Seed(shot, best[1], lambda _: best[2]) if best else None
+    return TrackPrompt(shot, best[1], lambda _: best[2]) if best else None
 
 
 def _could_be_a_pair(frame: Frame, hand: Mask, first_hand: Mask) -> bool:
@@ -96,14 +95,14 @@ def _candidates(
 ) -> Iterator[tuple[float, Mask]]:
     """SAM's masks for the gaps in the object's outline, scored; a gap may as well show the background."""
     hull = convex_hull(mask)
-    count, labels = cv2.connectedComponents(grow(gaps, -max(LEAST_BITE * object_side, 1)).astype(np.uint8))
+    count, labels = cv2.connectedComponents(dilate(gaps, -max(LEAST_BITE * object_side, 1)).astype(np.uint8))
     bites = sorted((_deepest(labels == label) for label in range(1, count)), reverse=True)[:4]
     if not bites:
         return
     on_object = _deepest(mask)[1]
     logits, ratings = sam.propose(frame, rect, [Prompt((centre, on_object), (INSIDE, OUTSIDE)) for _, centre in bites])
-    ring = grow(hull, 0.15 * object_side) & ~grow(hull, 0.03 * object_side)
-    well_inside = grow(hull, -0.03 * object_side)
+    ring = dilate(hull, 0.15 * object_side) & ~dilate(hull, 0.03 * object_side)
+    well_inside = dilate(hull, -0.03 * object_side)
     for candidate, rating in zip(logits.reshape(-1, *logits.shape[2:]), ratings.ravel(), strict=True):
         hand = without_specks(full_mask(candidate, rect, frame.shape))
         is_apart = (hand & mask).sum() < 0.1 * min(hand.sum(), mask.sum())

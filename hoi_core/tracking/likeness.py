@@ -38,7 +38,7 @@ def jumps(rects: Array) -> list[int]:
     return frames
 
 
-def without_strangers(video: Video, masks: Masks, cuts: Sequence[int], anchors: Sequence[int]) -> Masks:
+def drop_id_switches(video: Video, masks: Masks, cuts: Sequence[int], anchors: Sequence[int]) -> Masks:
     """After a cut, an absence or a jump SAM may be on something else. Such a stretch is unlike any anchored one."""
     rects = np.array([bounding_rect(mask) for mask in masks])
     appearances = runs(rects[:, 2] > 0, [*cuts, *jumps(rects)])

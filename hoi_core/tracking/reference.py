@@ -5,10 +5,9 @@ import numpy as np
 from PIL import Image
 
 from hoi_core.arrays import Boxes, Frame, Mask
-from hoi_core.layout.box_track import BoxTrack
-from hoi_core.layout.geometry import corners, side
+from hoi_core.layout.geometry import BoxTrack, corners, side
 from hoi_core.layout.product import Product
-from hoi_core.media.fill import convex_hull, fill_from, grow
+from hoi_core.media.morphology import convex_hull, dilate, fill_from
 
 FINGER_GAP = 0.4  # of the object's side: narrower notches in its mask are taken for fingers
 
@@ -19,7 +18,7 @@ def clearest_frame(boxes: BoxTrack, window: range) -> int:
     It is of the same appearance, since what comes back may be another product.
     """
     frames = next(frames for frames in boxes.appearances if window.start in frames)
-    ranks = boxes.clearness.copy()
+    ranks = boxes.visibility.copy()
     ranks[window.start : window.stop] *= 0.5
     return frames[int(ranks[frames].argmax())]
 
@@ -35,9 +34,9 @@ def cut_reference(frame: Frame, mask: Mask, box: Boxes) -> Product:
     colours = cv2.warpAffine(frame, warp, size, flags=cv2.INTER_CUBIC, borderMode=cv2.BORDER_REPLICATE)
     coverage = cv2.warpAffine(mask.astype(np.float32), warp, size)
     visible = coverage > 0.5 * coverage.max()
-    outline = grow(grow(visible, radius), -radius) & convex_hull(visible) | visible
-    if cv2.connectedComponents(grow(visible, -0.05 * float(side(box))).astype(np.uint8))[0] > 2:
+    outline = dilate(dilate(visible, radius), -radius) & convex_hull(visible) | visible
+    if cv2.connectedComponents(dilate(visible, -0.05 * float(side(box))).astype(np.uint8))[0] > 2:
         outline = convex_hull(visible) | visible  # a whole hand parts it, and would leave a waist
-    core = grow(visible, -max(0.012 * float(side(box)), 1))  # edge pixels are part skin or background
+    core = dilate(visible, -max(0.012 * float(side(box)), 1))  # edge pixels are part skin or background
     alpha = cv2.GaussianBlur(255 * outline.astype(np.uint8), (0, 0), 0.5)
     return Product(Image.fromarray(np.dstack([fill_from(colours, core if core.any() else visible), alpha])))

@@ -13,7 +13,7 @@ import torch
 
 from hoi_core.arrays import Array, Frame, Mask
 from hoi_core.errors import ModelError
-from hoi_core.models.pretrained import quiet
+from hoi_core.models.loading import quiet
 from hoi_core.recipe import Tracking
 from hoi_core.tracking.target import Box
 

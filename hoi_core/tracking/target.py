@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from upath import UPath
 
 from hoi_core.errors import InputError
-from hoi_core.media.tables import VideoRow
 from hoi_core.media.video import Video
 from hoi_core.store import locate
+from hoi_core.tables.rows import VideoRow
 
 Box = tuple[float, float, float, float]  # x0, y0, x1, y1
 

@@ -10,9 +10,9 @@ from pydantic import BaseModel
 from upath import UPath
 
 from hoi_core.arrays import Array, Mask
-from hoi_core.layout.box_track import BoxTrack
+from hoi_core.layout.geometry import BoxTrack
 from hoi_core.media.masks import Masks
-from hoi_core.store import check_version, staged
+from hoi_core.store import atomic_write, check_version
 from hoi_core.tracking.boxes import fit_boxes
 from hoi_core.tracking.faces import Sighting, steady_faces
 from hoi_core.tracking.finding import Finding
@@ -53,7 +53,7 @@ class Track:
         metadata = {"version": str(VERSION), "notes": self.notes.model_dump_json()}
         schema = pa.schema([("png", pa.large_binary())], metadata=metadata)
         with (
-            staged(track_path(cache, self.key)) as partial,
+            atomic_write(track_path(cache, self.key)) as partial,
             pq.ParquetWriter(partial, schema, write_statistics=False) as writer,
         ):
             for first in range(0, len(self.masks), ROW_GROUP):

@@ -14,12 +14,12 @@ from hoi_core.media.shots import find_cuts, shots_of
 from hoi_core.media.video import Video
 from hoi_core.recipe import Tracking
 from hoi_core.store import fingerprint
-from hoi_core.tracking.both_ways import Seed, follow_both_ways
+from hoi_core.tracking.both_ways import TrackPrompt, follow_both_ways
 from hoi_core.tracking.faces import find_faces
 from hoi_core.tracking.finder import Finder
 from hoi_core.tracking.finding import Finding
 from hoi_core.tracking.fingers import track_fingers
-from hoi_core.tracking.likeness import without_strangers
+from hoi_core.tracking.likeness import drop_id_switches
 from hoi_core.tracking.sam import Sam
 from hoi_core.tracking.target import Target
 from hoi_core.tracking.track import Notes, Track, track_path
@@ -71,9 +71,9 @@ class Tracker:
                 review(findings)
             else:
                 anchor = 0 if target.at is None else video.frame_at(target.at)
-                seeds = [Seed(range(len(video)), anchor, partial(self._outline, video, target))]
+                seeds = [TrackPrompt(range(len(video)), anchor, partial(self._outline, video, target))]
             masks = follow_both_ways(self.sam, video, seeds, "tracking the object", cuts)
-            masks = without_strangers(video, masks, cuts, [seed.anchor for seed in seeds])
+            masks = drop_id_switches(video, masks, cuts, [seed.anchor for seed in seeds])
         faces = find_faces(video, cuts) if any(mask.any() for mask in masks) else []
         track = Track(key, masks, Notes(fps=video.timeline.fps, cuts=tuple(cuts), faces=faces, findings=findings))
         track.save(self.cache)
@@ -89,7 +89,7 @@ class Tracker:
             Track(key, masks, Notes(fps=track.notes.fps)).save(self.cache)
         return Track.load(self.cache, key).masks
 
-    def _detected(self, video: Video, target: Target, cuts: Sequence[int]) -> tuple[list[Finding], list[Seed]]:
+    def _detected(self, video: Video, target: Target, cuts: Sequence[int]) -> tuple[list[Finding], list[TrackPrompt]]:
         """Each shot has an object of its own, unless `at` names one frame, whose object is followed everywhere."""
         spans = shots = shots_of(len(video), cuts)
         only = None if target.at is None else video.frame_at(target.at)
@@ -97,7 +97,7 @@ class Tracker:
             shots, spans = [shot for shot in shots if only in shot], [range(len(video))]
         findings = self.finder.search(video, shots, target.text, only)
         return findings, [
-            Seed(span, held.frame, partial(self.sam.segment, box=held.box))
+            TrackPrompt(span, held.frame, partial(self.sam.segment, box=held.box))
             for span, finding in zip(spans, findings, strict=True)
             if (held := finding.held)
         ]

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from upath import UPath
 
 from hoi_core.errors import InputError
-from hoi_core.models.tensor_files import Stretch, TensorFiles, write_tensor_files
+from hoi_core.models.tensor_files import TensorFiles, TensorShard, write_tensor_files
 from hoi_core.recipe import Stage
 from hoi_core.store import copy_file, read_json, write_json
 
@@ -19,7 +19,7 @@ MARKER = "checkpoint.json"
 PROMPTS = "prompts.safetensors"
 
 
-class Progress(BaseModel):
+class CheckpointMeta(BaseModel):
     stage: Stage
     step: int
     updates: int  # steps that were not skipped
@@ -34,11 +34,11 @@ class Progress(BaseModel):
 @dataclass(frozen=True)
 class Checkpoint:
     folder: UPath
-    progress: Progress
+    meta: CheckpointMeta
 
     @classmethod
     def open(cls, folder: UPath) -> "Checkpoint":
-        return cls(folder, Progress(**read_json(folder / MARKER, "checkpoint", VERSION)))
+        return cls(folder, CheckpointMeta(**read_json(folder / MARKER, "checkpoint", VERSION)))
 
     @classmethod
     def latest(cls, stage_folder: UPath) -> "Checkpoint | None":
@@ -49,15 +49,15 @@ class Checkpoint:
     def find(cls, path: UPath, stage: Stage) -> "Checkpoint":
         """`path` is a checkpoint, or a run or one of its stages, of which the latest is meant."""
         checkpoint = cls.latest(path) or cls.latest(path / stage) or cls.open(path)
-        if checkpoint.progress.stage != stage:
-            raise InputError(f"{checkpoint.folder} is a {checkpoint.progress.stage} checkpoint, not a {stage} one")
+        if checkpoint.meta.stage != stage:
+            raise InputError(f"{checkpoint.folder} is a {checkpoint.meta.stage} checkpoint, not a {stage} one")
         return checkpoint
 
     def tensors(self) -> TensorFiles:
-        return TensorFiles(self.folder / name for name in self.progress.files)
+        return TensorFiles(self.folder / name for name in self.meta.files)
 
 
-class Saver:
+class CheckpointWriter:
     """Every rank copies its part to host memory and writes it in the background while training goes on."""
 
     def __init__(self, stage_folder: UPath, keep: int) -> None:
@@ -67,10 +67,10 @@ class Saver:
         self._thread = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
 
-    def save(self, progress: Progress, state: dict[str, Stretch]) -> None:
+    def save(self, meta: CheckpointMeta, state: dict[str, TensorShard]) -> None:
         self.wait()
-        copies = {name: Stretch(part.start, part.values.to("cpu", copy=True)) for name, part in state.items()}
-        self._saving = self._thread.submit(self._write, progress, copies)
+        copies = {name: TensorShard(part.start, part.values.to("cpu", copy=True)) for name, part in state.items()}
+        self._saving = self._thread.submit(self._write, meta, copies)
 
     def wait(self) -> None:
         if self._saving:
@@ -80,23 +80,23 @@ class Saver:
         if self._saving and self._saving.done():
             self.wait()
 
-    def _write(self, progress: Progress, state: dict[str, Stretch]) -> None:
-        folder = self._folder / "checkpoints" / f"step-{progress.step:08}"
+    def _write(self, meta: CheckpointMeta, state: dict[str, TensorShard]) -> None:
+        folder = self._folder / "checkpoints" / f"step-{meta.step:08}"
         mine: list[str] | None = None
         everyone: list[Any] = [None] * dist.get_world_size()
         try:
             if not all(part.values.isfinite().all() for part in state.values()):
-                raise FloatingPointError(f"step {progress.step} has non-finite weights, so it was not saved")
+                raise FloatingPointError(f"step {meta.step} has non-finite weights, so it was not saved")
             mine = sorted(set(write_tensor_files(folder, f"rank{dist.get_rank():04}", state.items()).values()))
         finally:
             state.clear()
             dist.all_gather_object(everyone, mine, group=self._group)
         if None in everyone:
-            raise OSError(f"rank {everyone.index(None)} could not save step {progress.step}")
+            raise OSError(f"rank {everyone.index(None)} could not save step {meta.step}")
         if dist.get_rank() == 0:
             copy_file(self._folder / PROMPTS, folder / PROMPTS)
             files = [name for names in everyone for name in names]
-            write_json(folder / MARKER, {"version": VERSION, **progress.model_dump(), "files": files})
+            write_json(folder / MARKER, {"version": VERSION, **meta.model_dump(), "files": files})
             self._prune(newest=folder)
 
     def _prune(self, newest: UPath) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from hoi_core.models.architecture import Config, build_empty
-from hoi_core.models.tensor_files import Stretch
+from hoi_core.models.tensor_files import TensorShard
 from hoi_core.recipe import Cluster, Recipe, Stage, Training
 from hoi_core.training.lora import add_lora
 
@@ -21,11 +21,11 @@ class Engine(Protocol):
     transformer: Any
     holds_first_copy: bool  # where shards are replicated, only one copy is saved
 
-    def weights(self) -> dict[str, Stretch]:
+    def weights(self) -> dict[str, TensorShard]:
         """This rank's part of every parameter, as live views; trainable ones in fp32."""
         ...
 
-    def moments(self) -> dict[str, Stretch]:
+    def moments(self) -> dict[str, TensorShard]:
         """Adam's state, as live views named `exp_avg/<parameter>` and `exp_avg_sq/<parameter>`."""
         ...
 

@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from hoi_core.models.tensor_files import Stretch
+from hoi_core.models.tensor_files import TensorShard
 from hoi_core.models.ulysses import split_sequences
 from hoi_core.recipe import Cluster, Training
 from hoi_core.training.engine import MOMENTS, blocks_of, compute_dtype, make_optimizer, start_moments
@@ -46,10 +46,10 @@ class Fsdp2Engine:
         for parameter in self._trainable.values():
             start_moments(self.optimizer, parameter)
 
-    def weights(self) -> dict[str, Stretch]:
+    def weights(self) -> dict[str, TensorShard]:
         return {name: self._stretch(parameter) for name, parameter in self._parameters.items()}
 
-    def moments(self) -> dict[str, Stretch]:
+    def moments(self) -> dict[str, TensorShard]:
         return {
             f"{moment}/{name}": self._stretch(self.optimizer.state[parameter][moment])
             for name, parameter in self._trainable.items()
@@ -73,8 +73,8 @@ class Fsdp2Engine:
         self.optimizer.zero_grad()
         return norm
 
-    def _stretch(self, sharded: Any) -> Stretch:
+    def _stretch(self, sharded: Any) -> TensorShard:
         """FSDP2 deals out equal runs of rows; the last ranks may get fewer or none."""
         rows = -(-sharded.shape[0] // self._shards)
         start = dist.get_rank() % self._shards * rows * sharded.shape[1:].numel()
-        return Stretch(start, sharded.detach().to_local().view(-1))
+        return TensorShard(start, sharded.detach().to_local().view(-1))

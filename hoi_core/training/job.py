@@ -8,11 +8,11 @@ from upath import UPath
 
 from hoi_core.errors import InputError
 from hoi_core.models.architecture import Config, blank_prompts, check_weights, config_of, token_count
-from hoi_core.models.pretrained import ENCODER_PARTS, fetch
-from hoi_core.models.prompts import TEXT_PARTS, embed_prompts
+from hoi_core.models.loading import fetch
+from hoi_core.models.prompts import ENCODER_PARTS, TEXT_PARTS, embed_prompts
 from hoi_core.models.tensor_files import TensorFiles
 from hoi_core.recipe import Recipe, Stage, differences
-from hoi_core.store import locate, read_json, staged, write_json
+from hoi_core.store import atomic_write, locate, read_json, write_json
 from hoi_core.training.checkpoint import PROMPTS
 
 VERSION = 1
@@ -37,23 +37,27 @@ def origin_of(stage: Stage, recipe: Recipe, init: UPath | None, with_dit: bool =
     return locate(fetch(base, *ENCODER_PARTS[stage], *["transformer"] * with_dit)) if base else None
 
 
-def read_pin(folder: UPath) -> dict[str, Any] | None:
+def read_run_config(folder: UPath) -> dict[str, Any] | None:
     return read_json(folder / "run.json", "run", VERSION) if (folder / "run.json").exists() else None
 
 
-def write_pin(job: TrainingJob) -> None:
-    pin = {"run_id": job.run_id, "dataset_version": job.dataset_version, "init": job.init and str(job.init)}
-    write_json(job.folder / "run.json", {"version": VERSION, **pin, "recipe": job.recipe.model_dump(mode="json")})
+def write_run_config(job: TrainingJob) -> None:
+    run_config = {"run_id": job.run_id, "dataset_version": job.dataset_version, "init": job.init and str(job.init)}
+    write_json(
+        job.folder / "run.json", {"version": VERSION, **run_config, "recipe": job.recipe.model_dump(mode="json")}
+    )
 
 
-def check_pin(folder: UPath, pin: dict[str, Any], stage: Stage, recipe: Recipe, init: UPath | None) -> None:
+def check_run_config(
+    folder: UPath, run_config: dict[str, Any], stage: Stage, recipe: Recipe, init: UPath | None
+) -> None:
     """Refuses to resume with anything that would change what is learnt."""
 
     def learning(recipe: Recipe) -> dict[str, Any]:
         settings = recipe.model_of(stage).model_dump(exclude={"sampling": True, "training": {"micro_batch"}})
         return {"seed": recipe.seed, stage: settings}
 
-    before = learning(Recipe.model_validate(pin["recipe"])) | {"--init": pin["init"]}
+    before = learning(Recipe.model_validate(run_config["recipe"])) | {"--init": run_config["init"]}
     if changes := differences(before, learning(recipe) | {"--init": init and str(init)}):
         raise InputError(f"{folder} was started with other settings (now {'; '.join(changes)}): use a new --out")
 
@@ -84,5 +88,5 @@ def prepare_origin(stage: Stage, recipe: Recipe, init: UPath | None, folder: UPa
         prompts = save({name: tensor.contiguous() for name, tensor in embedded.items()})
     else:
         prompts = save(blank_prompts(stage, recipe, config))
-    with staged(folder / PROMPTS) as partial:
+    with atomic_write(folder / PROMPTS) as partial:
         partial.write_bytes(prompts)

@@ -36,7 +36,7 @@ class Muon:
         rate = learning_rate * (self._training.muon or 0)
         for shape, names in self._by_shape.items():
             size = 0.2 * math.sqrt(max(shape))  # as large as Adam's steps usually are
-            for name, direction in zip(names, _evened(self._momenta(shape, names)).flatten(1), strict=True):
+            for name, direction in zip(names, _orthogonalize(self._momenta(shape, names)).flatten(1), strict=True):
                 start, values = self._weights[name].start, self._weights[name].values
                 decayed = before[name].mul_(1 - rate * self._training.weight_decay)
                 values.copy_(decayed.sub_(direction[start:][: len(values)], alpha=rate * size))
@@ -53,7 +53,7 @@ class Muon:
         return whole.view(len(names), *shape)
 
 
-def _evened(matrices: Tensor) -> Tensor:
+def _orthogonalize(matrices: Tensor) -> Tensor:
     """Five Newton-Schulz steps bring all singular values near 1. The coefficients are those of `torch.optim.Muon`."""
     is_tall = matrices.shape[1] > matrices.shape[2]
     wide = torch.nn.functional.normalize(matrices.mT if is_tall else matrices, dim=(1, 2), eps=1e-20)  # type: ignore[arg-type]

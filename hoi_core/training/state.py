@@ -4,7 +4,7 @@ import torch
 from upath import UPath
 
 from hoi_core.models.architecture import Config
-from hoi_core.models.tensor_files import Stretch, TensorFiles
+from hoi_core.models.tensor_files import TensorFiles, TensorShard
 from hoi_core.recipe import Recipe, Stage
 from hoi_core.store import seed_from
 from hoi_core.training.checkpoint import Checkpoint
@@ -13,7 +13,7 @@ from hoi_core.training.lora import base_name, initial_adapter
 from hoi_core.training.scratch import fresh_weights
 
 
-class State:
+class TrainState:
     def __init__(self, engine: Engine, stage: Stage, recipe: Recipe) -> None:
         self._engine, self._stage, self._recipe = engine, stage, recipe
         self._decay = recipe.model_of(stage).training.ema
@@ -21,12 +21,12 @@ class State:
         self._shapes = whole_shapes(engine.transformer)
         self._trained = {name: part for name, part in engine.weights().items() if parameters[name].requires_grad}
         self._average = {
-            name: Stretch(part.start, torch.empty_like(part.values))
+            name: TensorShard(part.start, torch.empty_like(part.values))
             for name, part in self._trained.items()
             if self._decay
         }
 
-    def to_save(self) -> dict[str, Stretch]:
+    def to_save(self) -> dict[str, TensorShard]:
         """Frozen weights are left out: they are the base model's."""
         groups = (("weights", self._trained), ("ema", self._average))
         return {
@@ -47,7 +47,7 @@ class State:
         else:
             for name, part in self._average.items():
                 part.values.copy_(self._trained[name].values)
-        self._engine.loaded(checkpoint.progress.updates if checkpoint else 0)
+        self._engine.loaded(checkpoint.meta.updates if checkpoint else 0)
 
     def update_average(self, updates: int) -> None:
         if self._decay:
@@ -55,7 +55,7 @@ class State:
             for name, part in self._average.items():
                 part.values.lerp_(self._trained[name].values, 1 - decay)
 
-    def _load_initial(self, parts: dict[str, Stretch], config: Config, origin: UPath | None) -> None:
+    def _load_initial(self, parts: dict[str, TensorShard], config: Config, origin: UPath | None) -> None:
         files = TensorFiles.of_model(origin / "transformer") if origin else None
         fresh = {} if files else fresh_weights(self._stage, config, seed_from(self._recipe.seed, self._stage))
         for name, part in parts.items():

@@ -11,21 +11,21 @@ from upath import UPath
 from hoi_core.arrays import Frame
 from hoi_core.bundle import Bundle, export_bundle
 from hoi_core.machine import best_device
-from hoi_core.media.sources import list_videos
-from hoi_core.media.tables import ProductRow, VideoRow
 from hoi_core.media.video import Video
 from hoi_core.recipe import STAGES, Recipe
 from hoi_core.render.dit import DitRenderer
-from hoi_core.render.model import Model
 from hoi_core.render.reenact import Swap, reenact
+from hoi_core.render.renderer import Renderer
 from hoi_core.reports.comparison import hole_panel, product_panel, write_side_by_side
 from hoi_core.reports.pages import write_html
 from hoi_core.store import write_json
 from hoi_core.studio.files import write_clip
 from hoi_core.studio.scene import FPS
 from hoi_core.studio.swaps import StudioSwap, score
+from hoi_core.tables.rows import ProductRow, VideoRow
+from hoi_core.tables.sources import list_videos
 from hoi_core.training.checkpoint import Checkpoint
-from hoi_pipelines.runtime import ray_session
+from hoi_pipelines.cluster.session import ray_session
 
 log = logging.getLogger(__name__)
 SHOWN = (0, 1, 2)  # the first held-out swaps
@@ -44,7 +44,7 @@ def demo(out: UPath, recipe: Recipe, clips: int, cache: UPath) -> UPath:
         write_clip(swap.source, out / name, "fingers")
         with (out / name / "product.png").open("wb") as photo:
             swap.product.image.save(photo, "PNG")
-        reenact(_request(out / name), Model.of("draft", recipe), cache, out / name / "draft.mp4")
+        reenact(_request(out / name), Renderer.of("draft", recipe), cache, out / name / "draft.mp4")
     announce(f"a draft, made with no model, to watch meanwhile: {out / next(iter(swaps)) / 'draft.mp4'}")
 
     # Ray and MLflow take seconds to import, which the draft need not wait for.
@@ -83,7 +83,7 @@ def _show(swap: StudioSwap, bundle: Bundle, recipe: Recipe, cache: UPath, folder
     def frames(name: str) -> Frame:
         return np.stack(list(Video(folder / name).frames()))
 
-    reenact(_request(folder), Model.of(str(bundle.folder), recipe, bundle), cache, folder / "result.mp4")
+    reenact(_request(folder), Renderer.of(str(bundle.folder), recipe, bundle), cache, folder / "result.mp4")
     source = frames("video.mp4")
     panels = {
         "source": source,

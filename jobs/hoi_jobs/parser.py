@@ -86,9 +86,9 @@ def build_parser() -> argparse.ArgumentParser:
 
     evaluate = command("evaluate", "score a renderer, or any method's videos", "the bundle's", caches=True)
     evaluate.add_argument("clips", help="a folder, a glob or a table of videos")
-    judged = evaluate.add_mutually_exclusive_group(required=True)
-    judged.add_argument("--model", help=MODELS)
-    judged.add_argument("--results", metavar="DIR", help="videos named CLIP.mp4 (self) and CLIP/PRODUCT.mp4 (cross)")
+    scored = evaluate.add_mutually_exclusive_group(required=True)
+    scored.add_argument("--model", help=MODELS)
+    scored.add_argument("--results", metavar="DIR", help="videos named CLIP.mp4 (self) and CLIP/PRODUCT.mp4 (cross)")
     evaluate.add_argument("--out", required=True, metavar="DIR")
     evaluate.add_argument("--products", help="a folder, a glob or a table of photos, for cross-reenactment")
     evaluate.add_argument("--pairs", metavar="TABLE", help="only these: columns video, product and optionally truth")

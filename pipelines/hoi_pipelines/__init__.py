@@ -1,5 +1,5 @@
 """Thin Ray and MLflow layers over hoi_core."""
 
-from hoi_pipelines.runtime import configure
+from hoi_pipelines.cluster.session import configure
 
 configure()

@@ -5,14 +5,14 @@ from collections import Counter
 from typing import Any
 
 from hoi_core.catalog.pairs import REVIEW
-from hoi_core.catalog.plan import Plan, Request
+from hoi_core.catalog.plan import CatalogPlan, Request
 from hoi_core.catalog.results import STATUSES, write_results
 from hoi_core.catalog.summary import Tally, counted, reasons
 from hoi_core.lease import lease
-from hoi_pipelines.batch_runs import CatalogRun
 from hoi_pipelines.catalog_rounds import Rounds
-from hoi_pipelines.runtime import ray_session
-from hoi_pipelines.shared_paths import require_shared
+from hoi_pipelines.cluster.session import ray_session
+from hoi_pipelines.cluster.shared_paths import require_shared
+from hoi_pipelines.mlflow_runs import CatalogRun
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ def catalog(request: Request) -> tuple[Tally, list[dict[str, Any]]]:
     """Also returns the rows of `results.parquet`."""
     folder = request.folder
     with lease(folder.state / "lease", f"another catalog job is writing to {folder.root}"):
-        plan = Plan(request)
+        plan = CatalogPlan(request)
         log.info("%s", counted(plan))
         folder.remove_partial_files()
         if request.prune:

@@ -11,18 +11,18 @@ from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any
 
-from hoi_core.catalog.estimate import Estimate
-from hoi_core.catalog.plan import Entry, Plan
+from hoi_core.catalog.estimate import CatalogEstimate
+from hoi_core.catalog.plan import CatalogPlan, Entry
 from hoi_core.catalog.results import write_results
 from hoi_core.catalog.stages import EncodeChunks, Prepare, Render, ToPrepare, ToRender
 from hoi_core.catalog.summary import in_words
 from hoi_core.errors import RunFailed
 from hoi_core.listing import files_under
 from hoi_core.progress import progress
-from hoi_core.render.order import chunks_of, pieces_of
+from hoi_core.render.plan import chunks_of, segments_of
+from hoi_pipelines.cluster.nodes import can_grow, live_nodes
+from hoi_pipelines.cluster.pools import Pool, rendering_pools
 from hoi_pipelines.messages import Kind, RayCommons, exchange
-from hoi_pipelines.pools import Pool, rendering_pools
-from hoi_pipelines.resources import can_grow, live_nodes
 from hoi_pipelines.streaming import TRIES
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ TROUBLES_A_WORKER = 6  # in a row, with nothing finished in between
 
 
 class Rounds:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: CatalogPlan) -> None:
         self.plan, self.model, self._name = plan, plan.model, uuid.uuid4().hex
         self.finished: list[str] = []
         self.gpu_seconds = 0.0
@@ -46,7 +46,7 @@ class Rounds:
             if self._prepare_inputs():
                 break
 
-        estimate, ready = Estimate(self.plan), list(self._open.values())
+        estimate, ready = CatalogEstimate(self.plan), list(self._open.values())
         chosen = estimate.within(ready, gpu_hours)
         self._open = {entry.pair.name: entry for entry in chosen}
         for entry in chosen:
@@ -110,16 +110,16 @@ class Rounds:
 
     def _waves(self) -> Iterator[list[ToRender]]:
         plan, wave = self.plan, list[ToRender]()
-        pieces = cache(lambda keys: pieces_of(plan.inputs.prepared.survey(keys).boxes))
+        segments = cache(lambda keys: segments_of(plan.inputs.prepared.summary(keys).boxes))
         for name, entry in list(self._open.items()):
             assert entry.origin
             if len(wave) >= MESSAGES_A_WAVE:
                 yield wave
                 wave = []
             order = plan.order(entry.pair)
-            for piece in pieces(order.video):
-                message = ToRender(name=name, order=order, origin=entry.origin, piece=(piece.start, piece.stop))
-                wave += [message] if self.model.denoises else message.in_parts(chunks_of(piece, self.model.recipe))
+            for segment in segments(order.video):
+                message = ToRender(name=name, order=order, origin=entry.origin, segment=(segment.start, segment.stop))
+                wave += [message] if self.model.denoises else message.in_parts(chunks_of(segment, self.model.recipe))
         yield wave
 
     def _render(self, wave: list[ToRender], commons: RayCommons) -> Iterator[str | None]:

@@ -16,10 +16,10 @@ from hoi_core.machine import Machine, describe_machine, installed_versions
 from hoi_core.models.access import Wanted, obstacles_to, unreachable
 from hoi_core.recipe import STAGES, Recipe
 from hoi_core.store import home, require_folder
-from hoi_pipelines.experiments import connect, tracking_uri
-from hoi_pipelines.resources import ask, can_grow, node_ids, slots, worker_resources
-from hoi_pipelines.runtime import is_embedded, ray_session
-from hoi_pipelines.shared_paths import REMEDY, on_the_drivers_disk, troubles_by_node
+from hoi_pipelines.cluster.nodes import ask, can_grow, node_ids, slots, worker_resources
+from hoi_pipelines.cluster.session import is_embedded, ray_session
+from hoi_pipelines.cluster.shared_paths import REMEDY, on_the_drivers_disk, troubles_by_node
+from hoi_pipelines.mlflow_runs import connect, tracking_uri
 
 Finding = TypeVar("Finding")
 GIB = 1 << 30

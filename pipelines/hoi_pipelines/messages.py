@@ -12,7 +12,7 @@ from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_list, _i
 
 from hoi_core.catalog.stages import Message
 from hoi_core.errors import FormatError, InputError, ModelError, is_systemic, reason_of
-from hoi_pipelines.pools import Pool
+from hoi_pipelines.cluster.pools import Pool
 from hoi_pipelines.streaming import CRASHED, counted_try, flow
 
 Kind = TypeVar("Kind", bound=Message)

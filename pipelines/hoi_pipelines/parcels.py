@@ -8,7 +8,7 @@ from typing import Any
 from hoi_core.errors import InputError, RunFailed, is_systemic
 from hoi_core.preparation.items import Item, Problem
 from hoi_core.preparation.stage import ClipStage, Workspace
-from hoi_pipelines.pools import Pool
+from hoi_pipelines.cluster.pools import Pool
 from hoi_pipelines.streaming import CRASHED, counted_try, flow
 
 PARCEL_ITEMS, PARCEL_BYTES, PARCEL_FRAMES = 32, 1 << 20, 400

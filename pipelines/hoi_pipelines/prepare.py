@@ -8,22 +8,22 @@ from collections.abc import Iterable, Iterator
 
 from upath import UPath
 
+from hoi_core.dataset.manifest import Manifest
+from hoi_core.dataset.shards import Dataset, encoding_of, stored_shards
 from hoi_core.errors import MOST_REASONS_PRINTED, RunFailed
-from hoi_core.media.tables import VideoRow
-from hoi_core.preparation.cut import Cut
-from hoi_core.preparation.encode import Encode
+from hoi_core.preparation.cut import CutStage
+from hoi_core.preparation.encode import LatentStage
 from hoi_core.preparation.items import Item, rejoined
 from hoi_core.preparation.ledger import Ledger
 from hoi_core.preparation.selection import check_splits, select
 from hoi_core.preparation.stage import Workspace
-from hoi_core.preparation.track import Follow
+from hoi_core.preparation.track import TrackStage
 from hoi_core.progress import progress
 from hoi_core.recipe import STAGES, Recipe
 from hoi_core.reports.dataset_page import write_dataset_page
-from hoi_core.training.dataset import Dataset, encoding_of, stored_shards
-from hoi_core.training.manifest import Manifest
-from hoi_pipelines.pools import plan_pools
-from hoi_pipelines.runtime import ray_session
+from hoi_core.tables.rows import VideoRow
+from hoi_pipelines.cluster.pools import plan_pools
+from hoi_pipelines.cluster.session import ray_session
 
 log = logging.getLogger(__name__)
 LEDGER_SECONDS = 300
@@ -64,9 +64,9 @@ def _refusal(manifest: Manifest) -> str | None:
 def _work_through(rows: list[VideoRow], workspace: Workspace, ledger: Ledger, finished: list[Item]) -> None:
     """Adds an item for each row to `finished`."""
     # Ray takes seconds to import, and many reruns need none.
+    from hoi_pipelines.cluster.nodes import can_grow, live_nodes
+    from hoi_pipelines.cluster.shared_paths import require_shared
     from hoi_pipelines.parcels import stream
-    from hoi_pipelines.resources import can_grow, live_nodes
-    from hoi_pipelines.shared_paths import require_shared
     from hoi_pipelines.streaming import TRIES
 
     waiting, run, saved = {row.id: row for row in rows}, uuid.uuid4().hex, time.monotonic()
@@ -80,7 +80,7 @@ def _work_through(rows: list[VideoRow], workspace: Workspace, ledger: Ledger, fi
             parts = len(waiting) + int(sum(sizes) / BYTES_A_PART)
             useful = {"cut": len(waiting), "track": parts, "encode": parts}
             pools = plan_pools(workspace.recipe, useful, live_nodes(), can_grow)
-            stages = [(Cut, pools["cut"]), (Follow, pools["track"]), (Encode, pools["encode"])]
+            stages = [(CutStage, pools["cut"]), (TrackStage, pools["track"]), (LatentStage, pools["encode"])]
             results = stream([Item(row=row) for row in waiting.values()], sizes, stages, workspace, run)
             for item in progress(_whole_rows(results), len(waiting), "preparing clips"):
                 finished.append(item)

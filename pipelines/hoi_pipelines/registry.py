@@ -14,7 +14,7 @@ from mlflow.exceptions import MlflowException
 from hoi_core.bundle import Bundle
 from hoi_core.errors import InputError, ModelError
 from hoi_core.store import fingerprint, kept_copy, locate
-from hoi_pipelines.experiments import connect, tracking_uri
+from hoi_pipelines.mlflow_runs import connect, tracking_uri
 
 log = logging.getLogger(__name__)
 

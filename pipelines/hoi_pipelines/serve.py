@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
-import ray
 from fastapi import FastAPI
 from ray import serve
 from ray.exceptions import RayActorError, RayError
@@ -17,21 +16,22 @@ from ray.serve.exceptions import RayServeException
 
 from hoi_core.errors import InputError, RunFailed, last_line
 from hoi_core.lease import lease
-from hoi_core.render.model import Model
-from hoi_core.render.order import Order
-from hoi_core.render.steps import Step
+from hoi_core.render.plan import RenderSpec
+from hoi_core.render.renderer import Renderer
+from hoi_core.render.steps import WindowTask
 from hoi_core.service.api import build_api
-from hoi_core.service.gate import Gate
 from hoi_core.service.jobs import open_store
-from hoi_core.service.office import Office
-from hoi_core.service.runner import WorkerLost, Workers
+from hoi_core.service.manager import JobManager
+from hoi_core.service.scheduler import WorkerLost, Workers
+from hoi_core.service.semaphore import PrioritySemaphore
 from hoi_core.service.settings import Settings
-from hoi_core.service.work import Finisher, Painter, Preparer, Trouble
+from hoi_core.service.workers import EncodeWorker, RenderWorker, TrackWorker, Trouble
 from hoi_core.store import fingerprint
-from hoi_pipelines.pools import Pool, rendering_pools
-from hoi_pipelines.resources import can_grow, live_nodes
-from hoi_pipelines.runtime import is_embedded, ray_session
-from hoi_pipelines.shared_paths import require_shared
+from hoi_pipelines.cluster.nodes import can_grow, live_nodes
+from hoi_pipelines.cluster.pools import Pool, rendering_pools
+from hoi_pipelines.cluster.ray_internals import delete_without_waiting, listen_on_this_node_only, serve_address
+from hoi_pipelines.cluster.session import is_embedded, ray_session
+from hoi_pipelines.cluster.shared_paths import require_shared
 
 log = logging.getLogger(__name__)
 TRACKING_THREADS = 3
@@ -40,7 +40,7 @@ QUIET = {"log_level": "WARNING", "enable_access_log": False}
 PATIENCE = {"health_check_timeout_s": 300, "graceful_shutdown_timeout_s": 600, "graceful_shutdown_wait_loop_s": 0.5}
 
 
-def run_service(model: Model, settings: Settings, host: str, port: int, announce: Callable[[str], None]) -> None:
+def run_service(model: Renderer, settings: Settings, host: str, port: int, announce: Callable[[str], None]) -> None:
     """Until it is interrupted."""
     name = f"hoi-{fingerprint(str(settings.store))[:8]}"
     with _sole_use(settings):
@@ -51,11 +51,8 @@ def run_service(model: Model, settings: Settings, host: str, port: int, announce
             pools = rendering_pools(model.recipe, model.denoises, live_nodes(), can_grow, is_service=True)
             http = {"host": host, "port": port}
             serve.start(proxy_location="HeadOnly", http_options=http, logging_config=QUIET)
-            live = serve.context._get_global_client().http_config
-            if (live.host, live.port) != (host, port):
-                raise InputError(
-                    f"this cluster's Serve listens on {live.host}:{live.port}: give those, or run `serve shutdown`"
-                )
+            if (live := serve_address()) != f"{host}:{port}":
+                raise InputError(f"this cluster's Serve listens on {live}: give those, or run `serve shutdown`")
             serve.delete(name)  # left by a command that was killed; two would both write the jobs
             try:
                 try:
@@ -69,10 +66,10 @@ def run_service(model: Model, settings: Settings, host: str, port: int, announce
             except KeyboardInterrupt:
                 log.info("stopping; unfinished jobs go on at the next start")
             finally:
-                serve.delete(name, _blocking=False)
+                delete_without_waiting(name)
 
 
-def unattended_application(model: Model, settings: Settings) -> Any:
+def unattended_application(model: Renderer, settings: Settings) -> Any:
     """For a cluster that runs it with no command beside it. Workers may join later, so the recipe sizes the pools."""
     _check_paths(model, settings)
     pools = rendering_pools(model.recipe, model.denoises, [], lambda: True, is_service=True)
@@ -86,15 +83,15 @@ def _sole_use(settings: Settings) -> Iterator[None]:
         yield
 
 
-def _check_paths(model: Model, settings: Settings) -> None:
+def _check_paths(model: Renderer, settings: Settings) -> None:
     folders = [root for root in settings.allowed if "://" not in root]
     require_shared([settings.store, settings.cache], folders + model.files, model.pretrained)
 
 
-def application(model: Model, settings: Settings, pools: dict[str, Pool], takes_the_store: bool = False) -> Any:
+def application(model: Renderer, settings: Settings, pools: dict[str, Pool], takes_the_store: bool = False) -> Any:
     wish = model.recipe.rendering
 
-    def deployed(replica: type, pool: Pool, slots: int, idle: int, *arguments: Any) -> Any:
+    def deployed(name: str, replica: type, pool: Pool, slots: int, idle: int, *arguments: Any) -> Any:
         # Half full is the target, so the replicas double for as long as their gate keeps them full.
         scaling = {
             "min_replicas": min(idle, pool.count),
@@ -103,6 +100,7 @@ def application(model: Model, settings: Settings, pools: dict[str, Pool], takes_
         }
         return serve.deployment(
             replica,
+            name=name,
             ray_actor_options={"num_cpus": pool.share.cpus, "num_gpus": pool.share.gpus},
             max_ongoing_requests=slots,
             autoscaling_config=scaling | {"initial_replicas": 1, "upscale_delay_s": 10, "downscale_delay_s": 600},
@@ -111,9 +109,9 @@ def application(model: Model, settings: Settings, pools: dict[str, Pool], takes_
 
     inputs, render, encode = pools["inputs"], pools.get("render"), pools["encode"]
     handles = (
-        deployed(Tracker, inputs, TRACKING_THREADS, 1, settings, inputs.share.device),
-        render and deployed(Renderer, render, wish.batch, wish.idle_workers, render.share.device),
-        deployed(Encoder, encode, 1, 1, settings),
+        deployed("Tracker", TrackReplica, inputs, TRACKING_THREADS, 1, settings, inputs.share.device),
+        render and deployed("Renderer", RenderReplica, render, wish.batch, wish.idle_workers, render.share.device),
+        deployed("Encoder", EncodeReplica, encode, 1, 1, settings),
     )
     counts = {"render": render.count if render else 1, "encode": encode.count}
     # One replica, since it alone writes the jobs. If it dies, Serve starts another, which reads them back.
@@ -125,9 +123,9 @@ def application(model: Model, settings: Settings, pools: dict[str, Pool], takes_
 
 class Api:
     async def __init__(  # type: ignore[misc]
-        self, model: Model, settings: Settings, most_replicas: dict[str, int], takes_the_store: bool, *handles: Any
+        self, model: Renderer, settings: Settings, most_replicas: dict[str, int], takes_the_store: bool, *handles: Any
     ) -> None:
-        _listen_on_this_node_only()
+        listen_on_this_node_only()
         self._held = ExitStack()
         if takes_the_store:
             self._held.enter_context(_sole_use(settings))
@@ -135,11 +133,11 @@ class Api:
         methods = ((tracker, "prepare"), (renderer, "render"), (encoder, "encode"), (encoder, "finish"))
         prepare, render, encode, finish = (partial(_call, handle, method) for handle, method in methods)
         self._slots_each = {"render": model.recipe.rendering.batch, "encode": 1}
-        self._gates = {task: Gate(slots * most_replicas[task]) for task, slots in self._slots_each.items()}
+        self._gates = {task: PrioritySemaphore(slots * most_replicas[task]) for task, slots in self._slots_each.items()}
         self._fit_gates({})
         # Tracking is not cut into tasks, so one of its threads is kept for short videos.
-        gates = self._gates | {"prepare": Gate(TRACKING_THREADS, kept_for_previews=1)}
-        self._api = build_api(Office(settings, Workers(prepare, render, encode, finish, gates)), model)
+        gates = self._gates | {"prepare": PrioritySemaphore(TRACKING_THREADS, kept_for_previews=1)}
+        self._api = build_api(JobManager(settings, Workers(prepare, render, encode, finish, gates)), model)
         self._watch = asyncio.create_task(self._watch_replicas(serve.get_replica_context().app_name))
 
     def __del__(self) -> None:
@@ -169,50 +167,40 @@ async def _call(handle: Any, method: str, *arguments: Any) -> Any:
         return Trouble(f"Ray Serve: {last_line(error)}", may_pass=True)
 
 
-class Tracker:
-    def __init__(self, model: Model, settings: Settings, device: str) -> None:
-        _listen_on_this_node_only()
-        self._preparer = Preparer(model, settings, device)
+class TrackReplica:
+    def __init__(self, model: Renderer, settings: Settings, device: str) -> None:
+        listen_on_this_node_only()
+        self._preparer = TrackWorker(model, settings, device)
 
     async def prepare(self, *arguments: Any) -> Any:
         return await asyncio.to_thread(self._preparer.prepare, *arguments)
 
 
-class Renderer:
-    def __init__(self, model: Model, device: str) -> None:
-        _listen_on_this_node_only()
-        self._painter = Painter(model, device)
+class RenderReplica:
+    def __init__(self, model: Renderer, device: str) -> None:
+        listen_on_this_node_only()
+        self._painter = RenderWorker(model, device)
         self._render.set_max_batch_size(model.recipe.rendering.batch)
 
-    async def render(self, order: Order, step: Step) -> Trouble | None:
+    async def render(self, order: RenderSpec, step: WindowTask) -> Trouble | None:
         trouble: Trouble | None = await self._render((order, step))
         return trouble
 
     @serve.batch(max_batch_size=1, batch_wait_timeout_s=0.05)
-    async def _render(self, batch: list[tuple[Order, Step]]) -> Any:
+    async def _render(self, batch: list[tuple[RenderSpec, WindowTask]]) -> Any:
         return await asyncio.to_thread(self._painter.render, batch)
 
 
-class Encoder:
-    def __init__(self, model: Model, settings: Settings) -> None:
-        _listen_on_this_node_only()
-        self._finisher = Finisher(model, settings)
+class EncodeReplica:
+    def __init__(self, model: Renderer, settings: Settings) -> None:
+        listen_on_this_node_only()
+        self._finisher = EncodeWorker(model, settings)
 
     async def encode(self, *arguments: Any) -> Any:
         return await asyncio.to_thread(self._finisher.encode, *arguments)
 
     async def finish(self, *arguments: Any) -> Any:
         return await asyncio.to_thread(self._finisher.finish, *arguments)
-
-
-def _listen_on_this_node_only() -> None:
-    """Each replica opens a gRPC port on all interfaces, with no setting for it. The embedded node is on loopback."""
-    from ray._common.network_utils import build_address
-    from ray._common.tls_utils import add_port_to_grpc_server
-    from ray.serve._private import replica
-
-    address = build_address(ray.util.get_node_ip_address(), 0)
-    replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, address)
 
 
 def _check_address(host: str, port: int) -> None:

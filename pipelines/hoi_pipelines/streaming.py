@@ -12,7 +12,7 @@ from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get, _in
 
 from hoi_core.errors import last_line
 from hoi_core.store import fingerprint
-from hoi_pipelines.pools import Pool
+from hoi_pipelines.cluster.pools import Pool
 
 log = logging.getLogger(__name__)
 Worker = Callable[[str], list[str]]

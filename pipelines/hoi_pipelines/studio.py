@@ -4,7 +4,7 @@ import ray
 from upath import UPath
 
 from hoi_core.studio.files import write_training_clip
-from hoi_pipelines.runtime import ray_session
+from hoi_pipelines.cluster.session import ray_session
 
 CLIPS_PER_TASK = 10
 

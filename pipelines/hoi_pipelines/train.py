@@ -7,19 +7,26 @@ import ray
 from upath import UPath
 
 from hoi_core.bundle import MARKER, Bundle
+from hoi_core.dataset.shards import Dataset, latest_version, manifest_path
 from hoi_core.errors import InputError
 from hoi_core.lease import lease
 from hoi_core.models.architecture import config_of
 from hoi_core.recipe import Recipe, Stage
 from hoi_core.training.checkpoint import PROMPTS, Checkpoint
-from hoi_core.training.dataset import Dataset, latest_version, manifest_path
-from hoi_core.training.job import TrainingJob, check_pin, check_ulysses, prepare_origin, read_pin, write_pin
-from hoi_core.training.order import busy_share
-from hoi_pipelines.experiments import Run
-from hoi_pipelines.resources import require, slots, worker_resources
-from hoi_pipelines.runtime import ray_session
-from hoi_pipelines.shared_paths import require_shared
-from hoi_pipelines.supervision import supervise
+from hoi_core.training.job import (
+    TrainingJob,
+    check_run_config,
+    check_ulysses,
+    prepare_origin,
+    read_run_config,
+    write_run_config,
+)
+from hoi_core.training.sampler import busy_share
+from hoi_pipelines.cluster.nodes import require, slots, worker_resources
+from hoi_pipelines.cluster.session import ray_session
+from hoi_pipelines.cluster.shared_paths import require_shared
+from hoi_pipelines.mlflow_runs import Run
+from hoi_pipelines.ray_train import supervise
 
 log = logging.getLogger(__name__)
 
@@ -50,12 +57,14 @@ def train(root: UPath, run: UPath, recipe: Recipe, stages: tuple[Stage, ...], in
 
 def _checked_dataset(root: UPath, folder: UPath, recipe: Recipe, stage: Stage, init: UPath | None) -> Dataset:
     """The version that the stage is pinned to, or the latest for a new run."""
-    if pin := read_pin(folder):
-        check_pin(folder, pin, stage, recipe, init)
-        if not manifest_path(root, pin["dataset_version"]).exists():
-            raise InputError(f"{folder} was started on dataset version {pin['dataset_version']}, which {root} lacks")
-    dataset = Dataset(root, pin["dataset_version"] if pin else None)
-    if pin and dataset.version != latest_version(root):
+    if run_config := read_run_config(folder):
+        check_run_config(folder, run_config, stage, recipe, init)
+        if not manifest_path(root, run_config["dataset_version"]).exists():
+            raise InputError(
+                f"{folder} was started on dataset version {run_config['dataset_version']}, which {root} lacks"
+            )
+    dataset = Dataset(root, run_config["dataset_version"] if run_config else None)
+    if run_config and dataset.version != latest_version(root):
         log.warning("%s: the dataset has changed, but this run keeps the old one; another --out takes the new", stage)
     dataset.check_encoded_for(recipe)
     if not (samples := dataset.samples("train")):
@@ -67,7 +76,7 @@ def _checked_dataset(root: UPath, folder: UPath, recipe: Recipe, stage: Stage, i
 
 def _is_finished(folder: UPath, recipe: Recipe, stage: Stage) -> bool:
     checkpoint = Checkpoint.latest(folder)
-    done, steps = checkpoint.progress.step if checkpoint else 0, recipe.model_of(stage).training.steps
+    done, steps = checkpoint.meta.step if checkpoint else 0, recipe.model_of(stage).training.steps
     if checkpoint:
         log.info("%s: %d of %d steps are already done", stage, done, steps)
     return done == steps
@@ -86,8 +95,8 @@ def _announce(stage: Stage, recipe: Recipe, dataset: Dataset) -> None:
 def _start(
     stage: Stage, recipe: Recipe, dataset: Dataset, folder: UPath, init: UPath | None
 ) -> tuple[TrainingJob, Run]:
-    pin = read_pin(folder)
-    if not (pin and (folder / PROMPTS).exists()):
+    run_config = read_run_config(folder)
+    if not (run_config and (folder / PROMPTS).exists()):
         if recipe.model_of(stage).base:  # on a worker's node, which has the memory and keeps the download
             task = ray.remote(prepare_origin).options(num_gpus=int(recipe.cluster.gpu))
             try:
@@ -97,11 +106,11 @@ def _start(
         else:
             prepare_origin(stage, recipe, init, folder)
     tags = {"dataset": str(dataset.root), "dataset_fingerprint": dataset.version, "folder": str(folder)}
-    run = Run.find(pin["run_id"]) if pin else None
-    if pin and not run:
-        log.warning("%s: this MLflow has no run %s, so a new one continues it", stage, pin["run_id"])
-        tags["continues"] = pin["run_id"]
+    run = Run.find(run_config["run_id"]) if run_config else None
+    if run_config and not run:
+        log.warning("%s: this MLflow has no run %s, so a new one continues it", stage, run_config["run_id"])
+        tags["continues"] = run_config["run_id"]
     run = run or Run.create(f"{folder.parent.name}/{stage}", stage, recipe, tags)
     job = TrainingJob(stage, recipe, dataset.root, dataset.version, folder, init, run.id)
-    write_pin(job)
+    write_run_config(job)
     return job, run

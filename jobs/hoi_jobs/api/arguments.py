@@ -12,7 +12,7 @@ from upath import UPath
 from hoi_core.errors import InputError, explain
 from hoi_core.machine import JOB_UPLOADS
 from hoi_core.store import locate, require_folder
-from hoi_jobs.naming import Name
+from hoi_jobs.resolve import Name
 
 Given = ParamSpec("Given")
 Returned = TypeVar("Returned")

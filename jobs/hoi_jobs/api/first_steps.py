@@ -8,7 +8,7 @@ from hoi_core.errors import InputError
 from hoi_core.store import locate
 from hoi_jobs.api.arguments import Url, job, output_folder
 from hoi_jobs.api.results import Diagnosis, JobFailed, Written
-from hoi_jobs.naming import Overrides, open_recipe
+from hoi_jobs.resolve import Overrides, open_recipe
 
 
 @job
@@ -33,8 +33,8 @@ def demo(
 @job
 def doctor(*, storage: Sequence[Url] = (), recipe: Url | None = None, overrides: Overrides = ()) -> Diagnosis:
     """Checks that every node could run the recipe. It raises `JobFailed` if a check fails."""
+    from hoi_pipelines.cluster.session import cluster_address
     from hoi_pipelines.doctor import diagnose
-    from hoi_pipelines.runtime import cluster_address
 
     chosen = open_recipe(recipe or ("wan14b" if cluster_address() else "small"), overrides)
     result = Diagnosis([check._asdict() for check in diagnose(chosen, [locate(url) for url in storage])])

@@ -7,11 +7,11 @@ from pydantic import BeforeValidator, NonNegativeFloat, PositiveFloat, PositiveI
 from upath import UPath
 
 from hoi_core.errors import InputError
-from hoi_core.media.tables import BoxCell, PairRow, PointCell, ProductRow, Scale, VideoRow, read_table
 from hoi_core.store import home, locate
+from hoi_core.tables.rows import BoxCell, PairRow, PointCell, ProductRow, Scale, VideoRow, read_table
 from hoi_jobs.api.arguments import Url, job, output, output_folder
 from hoi_jobs.api.results import Catalogued, Evaluated, JobFailed, Written
-from hoi_jobs.naming import Overrides, open_baseline, open_model, open_recipe, open_results
+from hoi_jobs.resolve import Overrides, open_baseline, open_model, open_recipe, open_results
 
 Frames = Annotated[PositiveInt | None, BeforeValidator(lambda count: None if count == "all" else count)]
 
@@ -78,7 +78,7 @@ def catalog(
 ) -> Catalogued:
     """Puts every product in every video. A rerun does what changed."""
     from hoi_core.catalog.pairs import RESULTS, STATE, list_pairs
-    from hoi_core.media.sources import list_products, list_videos
+    from hoi_core.tables.sources import list_products, list_videos
 
     root = output_folder(out)
     tracks = output_folder(cache or root / STATE / "cache")
@@ -119,8 +119,8 @@ def evaluate(
     cache: Url | None = None,
 ) -> Evaluated:
     """Scores a `model`, or any method's `results`. It raises `JobFailed` if that is clearly worse than `baseline`."""
-    from hoi_core.evaluation.cases import TASKS, Task, TruePair, find_results, held_out, list_cases, of_tasks_in
-    from hoi_core.media.sources import list_products, list_videos
+    from hoi_core.evaluation.cases import TASKS, EvalTask, TruePair, find_results, held_out, list_cases, of_tasks_in
+    from hoi_core.tables.sources import list_products, list_videos
 
     if not products and (pairs or task == "cross"):
         raise InputError("cross-reenactment needs --products")
@@ -129,11 +129,11 @@ def evaluate(
     videos = videos if pairs and task != "self" else held_out(videos)
     photos = list_products(locate(products), root) if products else []
     table = read_table(locate(pairs), TruePair) if pairs else None
-    tasks: list[Task] = [task] if task else ["cross"] if table else list(TASKS[: 1 + bool(photos)])
+    tasks: list[EvalTask] = [task] if task else ["cross"] if table else list(TASKS[: 1 + bool(photos)])
     cases = list_cases(videos, photos, table, tasks, root)
-    from hoi_core.render.model import Model
+    from hoi_core.render.renderer import Renderer
 
-    methods: dict[str, Model | UPath] = {}
+    methods: dict[str, Renderer | UPath] = {}
     if model and not results:
         methods["model"] = opened = open_model(model, recipe, overrides)
         shared = opened.recipe
@@ -161,7 +161,7 @@ def evaluate(
     found = evaluate(Evaluation(cases, methods, shared, root, output_folder(cache or root / STATE / "cache"), frames))
     text = "\n".join(found.as_text())
     result = Evaluated(str(root / PAGE), list(found.summary()), found.objections, len(found.troubles), text)
-    if not any("model" in one.cards for one in found.judged):
+    if not any("model" in one.cards for one in found.scored):
         raise JobFailed("no video could be scored", result)
     if found.objections:
         raise JobFailed(f"the model does not pass against the baseline: {'; '.join(found.objections)}", result)

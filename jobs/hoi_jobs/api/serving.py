@@ -10,10 +10,10 @@ from pydantic import Field, PositiveInt
 from hoi_core.errors import InputError
 from hoi_core.service.settings import Settings, digest_of, is_loopback
 from hoi_jobs.api.arguments import Url, job, output_folder
-from hoi_jobs.naming import Overrides, open_model
+from hoi_jobs.resolve import Overrides, open_model
 
 if TYPE_CHECKING:
-    from hoi_core.render.model import Model
+    from hoi_core.render.renderer import Renderer
 
 
 @job
@@ -54,7 +54,7 @@ def open_service(
     recipe: Url | None,
     overrides: Overrides,
     cache: Url | None,
-) -> tuple["Model", Settings]:
+) -> tuple["Renderer", Settings]:
     from hoi_core.service.admission import as_root
 
     token = os.environ.get("HOI_TOKEN", "").strip()

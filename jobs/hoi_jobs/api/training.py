@@ -10,7 +10,7 @@ from hoi_core.recipe import STAGES, Stage
 from hoi_core.store import locate
 from hoi_jobs.api.arguments import Url, job, output_folder
 from hoi_jobs.api.results import Planned, Prepared, Trained
-from hoi_jobs.naming import Overrides, open_recipe
+from hoi_jobs.resolve import Overrides, open_recipe
 
 
 @job
@@ -18,7 +18,7 @@ def prepare(
     clips: Url, *, out: Url, recipe: Url | None = None, overrides: Overrides = (), cache: Url | None = None
 ) -> Prepared:
     """Turns recordings into a training set, or brings one up to date."""
-    from hoi_core.media.sources import list_videos
+    from hoi_core.tables.sources import list_videos
 
     chosen, root = open_recipe(recipe or "small", overrides), output_folder(out)
     tracks, rows = output_folder(cache or root / "cache"), list_videos(locate(clips))
@@ -44,7 +44,7 @@ def train(
 ) -> Trained:
     """Trains the DiTs, or resumes their training. With both stages it also exports `out/bundle`."""
     from hoi_core.bundle import Bundle
-    from hoi_core.training.dataset import Dataset
+    from hoi_core.dataset.shards import Dataset
 
     root, run = locate(dataset), output_folder(out)
     chosen = open_recipe(recipe or Dataset(root).manifest.recipe, overrides)
@@ -96,12 +96,12 @@ def plan(
     overrides: Overrides = (),
 ) -> Planned:
     """Memory, sizes and hours of a training run, without a GPU."""
-    from hoi_core.training.dataset import Dataset
-    from hoi_core.training.forecast import Forecast
+    from hoi_core.dataset.shards import Dataset
+    from hoi_core.training.estimate import TrainingEstimate
 
     prepared = Dataset(locate(dataset)) if dataset else None
     chosen = open_recipe(recipe or (prepared.manifest.recipe if prepared else "wan14b"), overrides)
-    forecast = Forecast(chosen, STAGES if stage == "both" else (stage,), prepared, pairs, mfu)
+    forecast = TrainingEstimate(chosen, STAGES if stage == "both" else (stage,), prepared, pairs, mfu)
     stages = {str(name): asdict(needs) for name, needs in forecast.stages.items()}
     return Planned(forecast.buckets.total(), forecast.dataset_bytes, stages, "\n".join(forecast.in_words()))
 

@@ -1,0 +1,1 @@
+"""The training set: how pairs are drawn, and how they are stored."""

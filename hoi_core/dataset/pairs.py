@@ -1,0 +1,99 @@
+"""Training pairs. A clip learns to rebuild itself, so each pair hides the ways in which that could be too easy."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image, ImageFilter
+
+from hoi_core.arrays import Array, Boxes, Frame
+from hoi_core.layout.geometry import BoxTrack, resized
+from hoi_core.layout.hole import Keep, plan_holes
+from hoi_core.layout.placement import Layout, place, with_aspect
+from hoi_core.layout.product import Product
+from hoi_core.layout.view import View, plan_views
+from hoi_core.models.conditioning import Conditioner, Tensors, Window
+from hoi_core.recipe import Pairs, Recipe, Stage
+
+
+@dataclass(frozen=True)
+class TrainingClip:
+    shape: tuple[int, ...]
+    boxes: BoxTrack
+    keep: Keep | None
+    read: Callable[[range], Iterator[Frame]]
+    reference_for: Callable[[range], Product]
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A pair before it is encoded."""
+
+    frames: range
+    variant: int
+    view: View
+    layout: Layout
+    seed: int
+
+
+@dataclass(frozen=True)
+class TrainingPair:
+    first_frame: int
+    variant: int
+    bucket: tuple[int, int]
+    tensors: dict[Stage, Tensors]
+
+
+def draw_pairs(clip: TrainingClip, recipe: Recipe, seed: int) -> Iterator[Draw]:
+    """Each variant cuts the clip into windows at another offset, with its own decoy and jitter."""
+    length, cover = recipe.views.window, clip.boxes.cover
+    for variant in range(recipe.pairs.variants):
+        rng = np.random.default_rng([seed, variant])
+        for run in clip.boxes.appearances:
+            first = run.start + int(rng.integers(len(run) % length + 1))
+            windows = [range(start, start + length) for start in range(first, run.stop - length + 1, length)]
+            # The decoy plays the old object of a swap, so that the hole does not give the answer's shape away.
+            decoy_aspect = recipe.pairs.decoy_aspect ** rng.uniform(-1, 1)
+            holes = plan_holes(with_aspect(cover, decoy_aspect), cover, clip.shape, recipe.hole, clip.keep)
+            views = plan_views(holes.bounds, windows, clip.shape, recipe.views)
+            for window, view in zip(windows, views, strict=True):
+                product = _tinted(clip.reference_for(window), recipe.pairs, rng)
+                layout = Layout(product, _jittered_boxes(clip, product, decoy_aspect, recipe, rng), holes, [run])
+                yield Draw(window, variant, view, layout, int(rng.integers(1 << 60)))
+
+
+def encode_pair(clip: TrainingClip, draw: Draw, conditioner: Conditioner) -> TrainingPair:
+    crops = np.stack([draw.view.crop(frame) for frame in clip.read(draw.frames)])
+    window = Window.seen(crops, list(draw.frames), draw.layout, draw.view, conditioner.recipe.hole)
+    rng = np.random.default_rng(draw.seed)
+    key_frame = _degraded(crops[0], window.hole[0, 0, 0].numpy(), conditioner.recipe.pairs, rng)
+    # Without a key-frame DiT the first window starts from nothing, and later ones still from the one before.
+    is_opened = conditioner.recipe.use_keyframe or rng.random() < 0.5
+    tensors: dict[Stage, Tensors] = {
+        "keyframe": conditioner.keyframe(window, draw.layout.product, with_answer=True),
+        "video": conditioner.video(window, key_frame if is_opened else None, with_answer=True),
+    }
+    return TrainingPair(draw.frames.start, draw.variant, draw.view.size, tensors)
+
+
+def _tinted(product: Product, settings: Pairs, rng: np.random.Generator) -> Product:
+    """A photo is never lit like the video."""
+    gains = 1 + settings.colour_jitter * (rng.uniform(-1, 1) + 0.5 * rng.uniform(-1, 1, 3))
+    return Product(Image.fromarray(np.rint(np.asarray(product.image) * (*gains, 1)).clip(0, 255).astype(np.uint8)))
+
+
+def _jittered_boxes(
+    clip: TrainingClip, product: Product, decoy_aspect: float, recipe: Recipe, rng: np.random.Generator
+) -> Boxes:
+    scale = 1 + recipe.pairs.scale_jitter * rng.uniform(-1, 1)
+    decoy = with_aspect(clip.boxes.smoothed, decoy_aspect)
+    boxes = place(decoy, product.aspect, recipe, rotate=recipe.pairs.angle_jitter * rng.uniform(-1, 1))
+    return resized(boxes, boxes[:, 2:4] * scale)
+
+
+def _degraded(frame: Frame, hole: Array, settings: Pairs, rng: np.random.Generator) -> Frame:
+    """At inference the key frame's hole is generated, so the video DiT must not count on a perfect one."""
+    strength = settings.keyframe_blur * rng.random()
+    blurred = np.asarray(Image.fromarray(frame).filter(ImageFilter.GaussianBlur(strength)), np.float32)
+    damaged = blurred + strength * (rng.normal(0, 2, frame.shape) + rng.normal(0, 2, 3))
+    return np.rint(frame + hole[..., None] * (damaged - frame)).clip(0, 255).astype(np.uint8)

@@ -1,0 +1,1 @@
+"""Tables of videos, products and pairs: their rows, file formats and listings."""
