@@ -28,6 +28,20 @@ def ordinary_priority():
         os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
+def pytest_itemcollected(item):
+    if {"one_ray", "page"} & set(item.fixturenames):
+        item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(scope="module")
+def one_ray(private_home):
+    """An embedded Ray, for tests that need a real one."""
+    from hoi_pipelines.cluster.session import ray_session
+
+    with ray_session():
+        yield
+
+
 @pytest.fixture
 def folder(tmp_path):
     from hoi_core.store import locate
