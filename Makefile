@@ -1,8 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+WORKERS ?= 2
+# A file's tests stay on one worker, since they share fixtures. tests/tiers.py puts the longest files first.
+PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: install browser tools demo lint test test-full constraints
+# The tests start hundreds of interpreters, and each would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install browser tools demo lint test-quick test test-full constraints
 
 install: $(INSTALLED)
 
@@ -31,11 +37,15 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# No Ray, download or browser.
+test-quick: install
+	$(PYTEST) -m 'not slow and not full'
+
 test: lint browser tools
-	$(BIN)/pytest -m 'not full'
+	$(PYTEST) -m 'not full' --durations 15
 
 test-full: lint browser tools
-	$(BIN)/pytest
+	$(PYTEST) --durations 30
 
 # Pins what is installed now. Upgrade a package in .venv, run the tests, then run this.
 constraints:

@@ -7,7 +7,12 @@ from hypothesis import settings
 
 import hoi_pipelines  # noqa: F401  (before anything imports Ray)
 
+pytest_plugins = ["tiers"]
+
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", DO_NOT_TRACK="1", RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # The workers share the cores: thread pools would spin, and Ray's low-priority processes would starve.
+    os.environ.update(OMP_NUM_THREADS="1", OPENCV_FOR_THREADS_NUM="1", RAY_worker_niceness="0")
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -26,11 +31,6 @@ def ordinary_priority():
     yield
     if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_FIFO:
         os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
-
-
-def pytest_itemcollected(item):
-    if {"one_ray", "page"} & set(item.fixturenames):
-        item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from tiers import refuse_if_quick
+
 # `ray start --address` refuses to join a cluster that is bound to loopback.
 WORKER_NODE = """
 import signal, sys
@@ -21,11 +23,27 @@ node = Node(RayParams(gcs_address=sys.argv[1], num_cpus=1, object_store_memory=1
 print("Ray runtime started")
 signal.pause()
 """
+PORTS = range(20_000, 32_768)  # above those of Ray's workers, and below those that the kernel hands out
+_reservations = []
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """A TCP port that stays free until its server binds it.
+
+    The UDP port of the same number is held until this process ends, which reserves it against other test processes.
+    """
+    for port in PORTS:
+        reservation = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            reservation.bind(("127.0.0.1", port))
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+        except OSError:
+            reservation.close()
+        else:
+            _reservations.append(reservation)
+            return port
+    raise OSError("no port is free")
 
 
 def wait_for(condition, seconds=300):
@@ -53,6 +71,7 @@ def kill_family(process):
 
 class Nodes:
     def __init__(self, scratch):
+        refuse_if_quick("starts Ray")
         # Importing hoi_pipelines has already bound Ray to loopback and set its token; the file stops its cloud probes.
         Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
         self.scratch, self.port, self.started = scratch, free_port(), []
@@ -62,6 +81,7 @@ class Nodes:
         command = [Path(sys.executable).with_name("ray"), "start", "--block", "--head", f"--port={self.port}"]
         settings = ["--num-cpus=1", "--include-dashboard=false", f"--temp-dir={self.scratch}"]
         ports = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+        ports.append(f"--ray-client-server-port={free_port()}")  # two heads at once would both take 10001
         return self.start([*command, *settings, *ports, "--object-store-memory=100000000", *options], environment)
 
     def start_worker(self, **environment):

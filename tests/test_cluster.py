@@ -30,6 +30,7 @@ def train(dataset, folder):
     return command_line("train", dataset.root, "--out", folder / "run", "--stage", "video")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("like_kuberay", [pytest.param("0", marks=pytest.mark.full), "1"])
 def test_a_fixed_cluster_refuses_too_many_workers(train, folder, like_kuberay):
     with local_cluster() as nodes:

@@ -23,6 +23,7 @@ from nodes import family_of, in_background, short_folder
 from support import QUICK, as_flags, command_line, hoi
 from videos import times_of
 
+pytestmark = pytest.mark.slow
 ASK_RAY = "import sys, ray; ray._raylet.GcsClient(sys.argv[1]).internal_kv_keys(b'', timeout=20)"
 
 

@@ -57,6 +57,7 @@ def by_verdict(finished, verdict):
     return [f"{check['topic']}: {check['finding']}" for check in checks if check["verdict"] == verdict]
 
 
+@pytest.mark.slow
 def test_each_fault_of_a_cluster_is_named_with_its_remedy(cluster, folder):
     down = f"127.0.0.1:{free_port()}"
     environment = cluster | {"MLFLOW_TRACKING_URI": f"http://ann:secret@{down}"}
@@ -90,6 +91,7 @@ def test_a_laptop_passes(hub_settings, monkeypatch):
         pytest.param({"RAY_AUTH_TOKEN": "wrong"}, "token", marks=pytest.mark.full),
     ],
 )
+@pytest.mark.slow
 def test_a_cluster_that_cannot_be_joined_is_one_failure(cluster, change, cause):
     (failure,) = by_verdict(hoi("doctor", "--json", status=1, env=cluster | change), "fail")
     assert cause in failure
@@ -99,6 +101,7 @@ def refusal(cluster, cwd, *arguments):
     return hoi(*arguments, status=2, timeout=300, env=cluster, cwd=cwd).stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_clips_that_only_the_driver_sees_are_refused_before_any_work(cluster, clips, folder):
     own = "/proc/self/cwd"  # another folder in each process
     assert f"does not see {own}/00000/video.mp4" in refusal(

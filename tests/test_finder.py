@@ -38,6 +38,7 @@ def test_an_object_held_on_most_looks_beats_one_strong_look_and_is_tracked_from_
     assert [(at, view.detection.box[0], score) for at, view, score in rank(looks)] == [(10, 5, 0.6), (0, 50, 0.333)]
 
 
+@pytest.mark.slow
 def test_a_folder_needs_no_prompt_and_a_clip_with_nothing_held_is_rejected(folder):
     (folder / "raw").mkdir()
     frames, (held, _) = presenter(SHOWN, ON_THE_WALL, count=6)
@@ -52,6 +53,7 @@ def test_a_folder_needs_no_prompt_and_a_clip_with_nothing_held_is_rejected(folde
     assert track.faces.shape[1] >= 1
 
 
+@pytest.mark.slow
 def test_in_doubt_reenact_shows_the_candidates_and_each_can_be_given_back(folder, monkeypatch, capsys):
     monkeypatch.chdir(folder)
     frames, masks = presenter((110, 270, -6), (220, 270, 6), count=4)
@@ -86,6 +88,7 @@ def test_text_names_the_object_and_one_that_is_not_there_is_not_guessed(folder):
     assert not tracker.track(video, Target(text="a banana")).notes.findings[0].held
 
 
+@pytest.mark.slow
 def test_a_fixed_vocabulary_refuses_text():
     detector = Detector(Tracking().detector, "tracking.text_detector", torch.device("cpu"))
     with pytest.raises(ModelError, match="has a fixed vocabulary"):

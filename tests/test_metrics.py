@@ -91,12 +91,14 @@ def test_stutter_lowers_the_smoothness_by_flow(swap):
     assert 1 - stuttering.score > 1.5 * (1 - even.score)
 
 
+@pytest.mark.slow
 def test_the_true_video_passes(swap):
     checker = checked(swap, true_frames(swap), optional_dino(Judges().dinov2))
     assert checker.scores.flags == []
     assert checker.drift < 3
 
 
+@pytest.mark.slow
 def test_another_product_is_flagged_and_less_like_the_photo(swap):
     dino = optional_dino(Judges().dinov2)
     wrong = checked(swap, [shot.frame for shot in swap.scene.film(swap.other)], dino).scores

@@ -17,6 +17,8 @@ from hoi_core.tracking.sam import bounding_rect
 from hoi_core.tracking.target import Target
 from hoi_core.tracking.tracker import Tracker
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def tracker(tmp_path_factory):

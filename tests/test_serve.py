@@ -17,6 +17,8 @@ from hoi_jobs.cli import main
 from nodes import family_of, kill_family, wait_for
 from support import ONE_WORKER
 
+pytestmark = pytest.mark.slow
+
 
 def replicas(process, deployment):
     found = []
