@@ -4,9 +4,12 @@ import json
 import multiprocessing
 import os
 import signal
+import sys
 import tempfile
 import time
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -17,7 +20,13 @@ from hoi_core.training.checkpoint import Checkpoint
 from hoi_core.training.job import TrainingJob, prepare_origin
 
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["ranks", "diffusers.models.transformers", "diffusers.schedulers"])
+
+
+def start_fork_server():
+    """Before Python 3.12.8 the server does not get `sys.path`, and skips in silence what it cannot import."""
+    PROCESSES.set_forkserver_preload(["rank_imports"])
+    with patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+        forkserver.ensure_running()
 
 
 def job_for(stage, recipe, dataset, run, init=None):
@@ -27,6 +36,7 @@ def job_for(stage, recipe, dataset, run, init=None):
 
 def run_ranks(job, fault=None):
     """Returns each rank's exit code, and the metrics reported at each step."""
+    start_fork_server()
     with tempfile.TemporaryDirectory() as scratch:
         ranks = [
             PROCESSES.Process(target=_rank, args=(job, rank, Path(scratch), fault))

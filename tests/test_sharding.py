@@ -52,6 +52,19 @@ def make_job(hub, clips, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def trained(make_job):
+    """A finished job and its metrics, shared by the tests that only read them."""
+
+    @cache
+    def train(stage, cluster, *overrides):
+        codes, metrics = run_ranks(job := make_job(stage, cluster, *overrides))
+        assert set(codes) == {0}
+        return job, metrics
+
+    return train
+
+
+@pytest.fixture(scope="module")
 def plain(make_job):
     """The losses and final model of an ordinary single-process loop over whole batches."""
 
@@ -108,9 +121,8 @@ def assert_same_steps(metrics, expected, steps=range(1, 7)):
         full("{workers: 2, compile: true, activation_checkpointing: selective}"),
     ],
 )
-def test_every_sharding_gives_the_plain_loops_losses(make_job, plain, stage, cluster):
-    codes, metrics = run_ranks(make_job(stage, cluster))
-    assert set(codes) == {0}
+def test_every_sharding_gives_the_plain_loops_losses(trained, plain, stage, cluster):
+    _, metrics = trained(stage, cluster)
     assert_same_steps(metrics, plain(stage)[0])
     assert metrics[6]["validation_loss"] > 0
 
@@ -212,9 +224,10 @@ def test_repeated_nans_stop_the_run_and_save_nothing_bad(make_job, cluster):
     assert saved(job.folder, prefix="").isfinite().all()
 
 
-def exported(make_job, folder, cluster, *overrides):
-    jobs = {stage: make_job(stage, cluster, *overrides) for stage in STAGES}
-    metrics = {stage: run_ranks(job)[1] for stage, job in jobs.items()}
+def exported(trained, folder, cluster, *overrides):
+    jobs, metrics = {}, {}
+    for stage in STAGES:
+        jobs[stage], metrics[stage] = trained(stage, cluster, *overrides)
     bundle = export_bundle({stage: Checkpoint.latest(job.folder) for stage, job in jobs.items()}, folder)
     return jobs, metrics, bundle.load(bundle.recipe, torch.device("cpu"))[1]
 
@@ -228,8 +241,8 @@ def validation_loss(denoiser, dataset, stage):
 
 
 @pytest.mark.parametrize(("cluster", "overrides"), [(FSDP2, LORA), (ZERO3, []), full(ZERO3, LORA), full(FSDP2, [])])
-def test_an_exported_bundle_is_the_model_that_was_trained(make_job, folder, cluster, overrides):
-    _, metrics, denoisers = exported(make_job, folder, cluster, *overrides)
+def test_an_exported_bundle_is_the_model_that_was_trained(make_job, trained, folder, cluster, overrides):
+    _, metrics, denoisers = exported(trained, folder, cluster, *overrides)
     for stage in STAGES:
         assert validation_loss(denoisers[stage], make_job.dataset, stage) == pytest.approx(
             metrics[stage][6]["validation_loss"], abs=1e-5
@@ -246,8 +259,8 @@ def test_the_average_survives_a_kill(make_job, overrides):
     assert not torch.allclose(saved(steady.folder, "ema/"), saved(steady.folder), atol=1e-4)
 
 
-def test_the_average_is_what_is_exported(make_job, folder):
-    jobs, _, denoisers = exported(make_job, folder, "{}", *for_both("training.ema=0.9"))
+def test_the_average_is_what_is_exported(trained, folder):
+    jobs, _, denoisers = exported(trained, folder, "{}", *for_both("training.ema=0.9"))
     weights = dict(denoisers["video"].transformer.named_parameters())
     assert torch.equal(
         torch.cat([weights[name].flatten() for name in sorted(weights)]), saved(jobs["video"].folder, "ema/")
