@@ -1,1 +1,1 @@
-"""Users' files in and out: videos, photos, masks and tables."""
+"""Reading and writing users' videos, photos, sound and masks."""

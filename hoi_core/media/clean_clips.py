@@ -1,4 +1,4 @@
-"""Clean clips: upright, evenly timed H.264 with frequent key frames, which can be read at random."""
+"""Clean clips: upright, constant-rate H.264 with frequent I-frames, for random access."""
 
 import importlib.util
 import io
@@ -13,17 +13,17 @@ from hoi_core.arrays import Frame
 from hoi_core.media.mp4 import write_mp4
 from hoi_core.media.video import Timeline, Video
 
-KEY_INTERVAL = 16
+GOP_SIZE = 16
 
 
 def write_clean_clip(frames: Iterable[Frame], count: int, fps: float, path: UPath) -> None:
-    """On one thread, since x264's output depends on their number and every node must write the same clip."""
+    """Encodes on one thread: x264's output depends on the thread count, and every node must write the same clip."""
     timeline = Timeline(1 / Fraction(fps).limit_denominator(1001), tuple(range(count)), 1)
-    write_mp4(path, frames, timeline, crf=10, key_interval=KEY_INTERVAL, threads=1)
+    write_mp4(path, frames, timeline, crf=10, key_interval=GOP_SIZE, threads=1)
 
 
 class CleanClip:
-    """decord misreads many users' files, but seeks well in these. Where it has no build, PyAV does."""
+    """Reads a clean clip with decord, which seeks well but misreads many users' files; with PyAV if it is absent."""
 
     def __init__(self, path: UPath) -> None:
         self._decord = None
@@ -39,11 +39,11 @@ class CleanClip:
         return next(self.read(range(index, index + 1)))
 
     def read(self, frames: range) -> Iterator[Frame]:
-        """A few at a time: a window of 4K frames is 2 GB."""
+        """Decodes one group of pictures at a time, since a window of 4K frames is 2 GB."""
         if self._decord is None:
             yield from self._video.frames(span=frames)
         else:
-            for _, group in groupby(frames, lambda index: index // KEY_INTERVAL):
+            for _, group in groupby(frames, lambda index: index // GOP_SIZE):
                 block = self._decord.get_batch(list(group)).asnumpy()
                 self._decord.seek(0)  # or its thread decodes the rest of the clip into memory meanwhile
                 yield from block

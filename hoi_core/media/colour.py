@@ -37,18 +37,18 @@ def colour_grid(steps: int) -> Array:
 
 
 def hdr_to_sdr(signal: Array, transfer: int, primaries: int) -> Array:
-    """(N, 3) in 0..1 to the same, by way of display light as in ITU-R BT.2408."""
+    """Tone-maps (N, 3) HDR colours in 0..1 to SDR BT.709, by way of display light as in ITU-R BT.2408."""
     nits = _pq_to_nits(signal) if transfer == PQ else _hlg_to_nits(signal, primaries)
-    nits = _in_bt709(nits, primaries)
+    nits = _to_bt709(nits, primaries)
     brightest = np.maximum(nits.max(axis=1, keepdims=True), 1e-6)  # one gain for all three keeps the hue
-    light = nits * _rolled_off(brightest) / brightest / WHITE_NITS
+    light = nits * _roll_off(brightest) / brightest / WHITE_NITS
     return np.clip(light, 0, 1) ** (1 / 2.4)  # BT.1886
 
 
 def wide_gamut_to_srgb(signal: Array, primaries: int) -> Array:
-    """(N, 3) in 0..1 to the same, both with sRGB's curve."""
+    """Gamut-maps (N, 3) colours in 0..1 to sRGB. Input and output both have sRGB's transfer curve."""
     light = np.where(signal <= 0.04045, signal / 12.92, ((signal + 0.055) / 1.055) ** 2.4)
-    light = np.clip(_in_bt709(light, primaries), 0, 1)
+    light = np.clip(_to_bt709(light, primaries), 0, 1)
     return np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
 
 
@@ -67,18 +67,18 @@ def _hlg_to_nits(signal: Array, primaries: int) -> Array:
     return PEAK_NITS * scene * (scene @ _to_xyz(primaries)[1])[:, None] ** 0.2
 
 
-def _rolled_off(nits: Array) -> Array:
+def _roll_off(nits: Array) -> Array:
     """BT.2408's EETF (annex 5): shadows and mid-tones stay, and all up to the peak is eased in below SDR's white."""
     peak = _nits_to_pq(PEAK_NITS)
     level, top = np.minimum(_nits_to_pq(nits) / peak, 1), _nits_to_pq(WHITE_NITS) / peak
-    delta = 1.5 * top - 0.5
-    t = (level - delta) / (1 - delta)
-    spline = (2 * t**3 - 3 * t**2 + 1) * delta + (t**3 - 2 * t**2 + t) * (1 - delta) + (3 * t**2 - 2 * t**3) * top
-    return _pq_to_nits(peak * np.where(level < delta, level, spline))
+    knee = 1.5 * top - 0.5
+    t = (level - knee) / (1 - knee)
+    spline = (2 * t**3 - 3 * t**2 + 1) * knee + (t**3 - 2 * t**2 + t) * (1 - knee) + (3 * t**2 - 2 * t**3) * top
+    return _pq_to_nits(peak * np.where(level < knee, level, spline))
 
 
-def _in_bt709(light: Array, primaries: int) -> Array:
-    """A colour that BT.709 lacks moves towards the grey of its luminance until it fits."""
+def _to_bt709(light: Array, primaries: int) -> Array:
+    """Converts linear RGB to BT.709, desaturating an out-of-gamut colour at constant luminance until it fits."""
     xyz = light @ _to_xyz(primaries).T
     rgb, grey = xyz @ np.linalg.inv(_to_xyz(BT709)).T, xyz[:, 1:2]
     below_zero = np.maximum(-rgb.min(axis=1, keepdims=True), 0)
@@ -86,7 +86,7 @@ def _in_bt709(light: Array, primaries: int) -> Array:
 
 
 def _to_xyz(primaries: int) -> Array:
-    """(3, 3), from linear RGB."""
+    """The (3, 3) matrix from linear RGB to CIE XYZ."""
     *corners, white = (np.array([x, y, 1 - x - y]) / y for x, y in (*PRIMARIES[primaries], D65))
     columns = np.column_stack(corners)
     return columns * np.linalg.solve(columns, white)

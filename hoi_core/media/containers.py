@@ -1,4 +1,4 @@
-"""Opens video and audio files with FFmpeg, which sees the one file and nothing else."""
+"""Opens video and audio files with FFmpeg, without letting it open any other file or URL."""
 
 import errno
 import io
@@ -23,11 +23,11 @@ OPTIONS = {
 PLAYLIST_STARTS = (b"#EXTM3U", b"ffconcat")
 IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG", b"II*\0", b"MM\0*", b"BM")
 IMAGE_BRANDS = (b"WEBP", b"heic", b"heix", b"mif1", b"avif")  # at byte 8
-LIVE_BYTES_A_SECOND = 250_000  # a guess, for recordings that state no length
+LIVE_BYTE_RATE = 250_000  # a guess, for recordings that state no length
 
 
 class _StoreFile:
-    """Remembers a failure of the store, which FFmpeg would take for damage or for the file's end."""
+    """A file object for FFmpeg that records store errors, which FFmpeg would take for damage or the file's end."""
 
     def __init__(self, file: IO[bytes], path: UPath) -> None:
         self._file, self._path, self._position = file, path, 0
@@ -48,7 +48,7 @@ class _StoreFile:
         return block
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        """Only noted, so that a damaged file's wild offsets never reach the store."""
+        """Only records the position, so that a damaged file's wild offsets never reach the store."""
         position = offset + (0, self._position, self.size)[whence]
         if position < 0:
             return -errno.EINVAL
@@ -61,7 +61,7 @@ class _StoreFile:
 
 @contextmanager
 def open_container(path: UPath, what: str) -> Iterator[InputContainer]:
-    """A fault of the file is an InputError. A failure of its store comes out as it is, whatever it led to."""
+    """Opens a file for demuxing. A bad file raises InputError; a store error is re-raised in place of its effects."""
     with open_file(path, what) as file:
         reader = _StoreFile(file, path)
         try:
@@ -106,8 +106,8 @@ def video_stream(container: InputContainer, name: str) -> Any:
 
 
 def stated_length(path: UPath, start: float, end: float | None) -> tuple[float, float]:
-    """The seconds of a range and the frames a second, as the header has them: quick, and roughly right."""
+    """A range's length in seconds, and the frame rate, from the header alone: quick, and roughly right."""
     with open_container(path, "video") as container:
         stream = video_stream(container, f"video {path}")
-        seconds = container.duration / av.time_base if container.duration else path.stat().st_size / LIVE_BYTES_A_SECOND
+        seconds = container.duration / av.time_base if container.duration else path.stat().st_size / LIVE_BYTE_RATE
         return max(min(seconds, end or seconds) - start, 0), float(stream.average_rate or stream.guessed_rate or 30)

@@ -1,4 +1,4 @@
-"""Tells a whole video from one that has lost frames, which FFmpeg reads without complaint."""
+"""Detects damaged and truncated videos, which FFmpeg reads without complaint."""
 
 import logging
 from array import array
@@ -21,7 +21,7 @@ LARGEST_BLOCK_HEADER = 1024  # bytes
 
 
 class CorruptionCheck:
-    """Watches the packets of every stream go by. Times are seconds on the file's clock."""
+    """Counts lost frames from the packets of every stream. Times are seconds on the file's clock."""
 
     def __init__(self, container: InputContainer, stream: Any, name: str, frame_seconds: float, seeks: bool) -> None:
         self._container, self._stream, self._name, self._frame_seconds = container, stream, name, frame_seconds
@@ -30,17 +30,17 @@ class CorruptionCheck:
         self._reached = self._video_reached = self._file_start
         self._next_byte: int | None = None
         self._last_dts: int | None = None
-        self._due = array("q")  # the stamps of the packets that should give a frame
+        self._expected = array("q")  # the stamps of the packets that should give a frame
         self.damaged = 0  # frames
-        # A recording of a stream, or a seek, may open with packets that need an earlier key frame.
-        self.may_lack_key_frame = seeks or self._format in ("mpegts", "mpeg", "flv")
+        # A recording of a stream, or a seek, may open with packets that need an earlier I-frame.
+        self.may_lack_i_frame = seeks or self._format in ("mpegts", "mpeg", "flv")
 
-    def see(self, packet: Any) -> None:
+    def observe(self, packet: Any) -> None:
         if packet.pts is None:
             return
         tick = float(packet.time_base)
         if self._format in ("matroska", "flv") and packet.pos is not None:
-            # Their readers jump over damage, which then looks like a pause in a variable-rate video.
+            # Their demuxers jump over damage, which then looks like a pause in a variable-rate video.
             if self._next_byte is not None and packet.pos - self._next_byte > LARGEST_BLOCK_HEADER:
                 self.damaged += max(int((packet.pts * tick - self._reached) / self._frame_seconds), 0)
             self._next_byte = packet.pos + packet.size
@@ -48,8 +48,9 @@ class CorruptionCheck:
         self._reached = max(self._reached, end)
         if packet.stream.index == self._stream.index and not packet.is_discard:
             self._video_reached = max(self._video_reached, end)
-            if packet.pts > self._due[0] if self._due else packet.is_keyframe or not self.may_lack_key_frame:
-                self._due.append(packet.pts)
+            can_start = packet.is_keyframe or not self.may_lack_i_frame
+            if (packet.pts > self._expected[0]) if self._expected else can_start:
+                self._expected.append(packet.pts)
 
     def clock_restarts(self, packet: Any) -> bool:
         """True at a video packet where a second MPEG recording was appended to the first."""
@@ -59,45 +60,46 @@ class CorruptionCheck:
         return before is not None and (before - packet.dts) * packet.time_base > FEW_FRAMES * self._frame_seconds
 
     def check_damage(self, stamps: Array, first: float, stop: float, interlaced: bool) -> None:
-        """`stamps` (N,) are those of the decoded frames; what lies outside `first` to `stop` does not matter."""
-        due, decoded = (int(((first <= ticks) & (ticks < stop)).sum()) for ticks in (np.asarray(self._due), stamps))
-        # These decoders drop frames that lost their key frame with no error. Elsewhere a packet need not be a frame.
+        """Raises if too many frames between `first` and `stop` are lost. `stamps` (N,) are the decoded frames'."""
+        due = np.asarray(self._expected)
+        expected, decoded = (int(((first <= ticks) & (ticks < stop)).sum()) for ticks in (due, stamps))
+        # These decoders drop frames that lost their I-frame with no error. Elsewhere a packet need not be a frame.
         if self._stream.codec_context.name in ("h264", "hevc") and not interlaced:
-            self.damaged = max(self.damaged, due - decoded)
+            self.damaged = max(self.damaged, expected - decoded)
         if self.damaged > max(FEW_FRAMES, DAMAGED_SHARE * decoded):
             raise InputError(f"{self._name} is damaged: about {self.damaged} frames do not decode")
         if self.damaged:
             log.warning("%s: %d damaged frames", self._name, self.damaged)
 
     def check_end(self, start: float, end: float | None) -> None:
-        """For when the packets have run out. `start` and `end` count from the file's start."""
+        """Raises if the packets ran out before the stated end. `start` and `end` count from the file's start."""
         found = self._reached - self._file_start
         if self._format == "mov":
-            found, promised = self._indexed_seconds()
+            found, stated = self._indexed_seconds()
         elif self._format == "avi":
-            promised = float(self._stream.frames * self._stream.time_base)
+            stated = float(self._stream.frames * self._stream.time_base)
         elif self._format in ("matroska", "flv"):
-            promised = (self._container.duration or 0) / av.time_base - self._file_start
+            stated = (self._container.duration or 0) / av.time_base - self._file_start
         else:  # MPEG-TS states no length, so a part of one is a whole one
             return
-        needed = promised if end is None else min(promised, end)
+        needed = stated if end is None else min(stated, end)
         tolerated = max((FEW_FRAMES + 0.5) * self._frame_seconds, min(MISSING_END_SHARE * needed, MISSING_END_SECONDS))
         if needed - max(found, start) > tolerated:
             raise InputError(
-                f"{self._name} is cut short: it holds {found:.2f} s of {promised:.2f} s. "
+                f"{self._name} is cut short: it holds {found:.2f} s of {stated:.2f} s. "
                 "Copy it again, or give an end within what it holds"
             )
 
     def _indexed_seconds(self) -> tuple[float, float]:
-        """How far the frames that are in the file go, and how far all that its index lists."""
+        """The seconds of an MP4's frames that are in the file, and of all that its index lists."""
         entries, size = self._stream.index_entries, self._container.size
-        held = len(entries)
-        while held and entries[held - 1].pos + entries[held - 1].size > size:
-            held -= 1
-        if held == len(entries):
-            if held >= self._stream.frames:
+        present = len(entries)
+        while present and entries[present - 1].pos + entries[present - 1].size > size:
+            present -= 1
+        if present == len(entries):
+            if present >= self._stream.frames:
                 return 0, 0
             # The index lists too few: it is damaged, or an edit list hides frames and shortens the duration to match.
             return self._video_reached - self._file_start, float((self._stream.duration or 0) * self._stream.time_base)
-        first_lost, last = (float(entries[at].timestamp * self._stream.time_base) for at in (held, len(entries) - 1))
+        first_lost, last = (float(entries[at].timestamp * self._stream.time_base) for at in (present, len(entries) - 1))
         return max(first_lost - self._file_start, 0), last - self._file_start + self._frame_seconds

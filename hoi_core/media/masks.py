@@ -1,4 +1,4 @@
-"""One mask a frame: held compressed, or read from a user's video or folder."""
+"""Per-frame masks: stored compressed, or read from a user's video or folder."""
 
 import re
 import tempfile
@@ -18,18 +18,18 @@ from hoi_core.media.photo import open_image
 from hoi_core.media.video import Video
 from hoi_core.store import content_digest, fingerprint
 
-IN_MEMORY = 1 << 22  # bytes
+MAX_IN_MEMORY = 1 << 22  # bytes
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff"}
 
 
 class Masks:
-    """A sequence of (H, W) bool masks, as 1-bit PNGs of a few kilobytes. Those of a long video wait on disk."""
+    """A sequence of (H, W) bool masks, as 1-bit PNGs of a few kilobytes. Those of a long video spill to disk."""
 
     def __init__(self, pngs: Iterable[bytes]) -> None:
-        self._file = tempfile.SpooledTemporaryFile(IN_MEMORY)  # noqa: SIM115
-        self._reading = threading.Lock()
+        self._file = tempfile.SpooledTemporaryFile(MAX_IN_MEMORY)  # noqa: SIM115
+        self._lock = threading.Lock()
         weakref.finalize(self, self._file.close)
-        self._starts = array("q", accumulate(map(self._file.write, pngs), initial=0))
+        self._offsets = array("q", accumulate(map(self._file.write, pngs), initial=0))
 
     @classmethod
     def of(cls, masks: Iterable[Mask]) -> "Masks":
@@ -37,7 +37,7 @@ class Masks:
         return cls(cv2.imencode(".png", mask.astype(np.uint8), bilevel)[1].tobytes() for mask in masks)
 
     def __len__(self) -> int:
-        return len(self._starts) - 1
+        return len(self._offsets) - 1
 
     def __getitem__(self, index: int) -> Mask:
         return cv2.imdecode(np.frombuffer(self.png(index), np.uint8), cv2.IMREAD_GRAYSCALE) > 0
@@ -46,9 +46,9 @@ class Masks:
         return (self[index] for index in range(len(self)))
 
     def png(self, index: int) -> bytes:
-        with self._reading:
-            self._file.seek(self._starts[index])
-            return self._file.read(self._starts[index + 1] - self._starts[index])
+        with self._lock:
+            self._file.seek(self._offsets[index])
+            return self._file.read(self._offsets[index + 1] - self._offsets[index])
 
 
 def read_masks(path: UPath, video: Video) -> Masks:
@@ -77,7 +77,7 @@ def read_masks(path: UPath, video: Video) -> Masks:
 
 
 def masks_digest(path: UPath) -> str:
-    """Of what `read_masks` reads, so that a file manager's droppings change nothing."""
+    """A digest of only the files that `read_masks` reads, so that a stray `.DS_Store` changes nothing."""
     return fingerprint([*map(content_digest, _images_in(path))]) if path.is_dir() else content_digest(path, "mask")
 
 
@@ -87,7 +87,7 @@ def _images_in(folder: UPath) -> list[UPath]:
 
 
 def mask_levels(file: UPath) -> Array:
-    """(H, W) uint8, bright on the object, however the tool that saved the image marks it."""
+    """Reads a mask image as (H, W) uint8, bright on the object, whether alpha, brightness or labels mark it."""
     image = open_image(file, "mask")
     if image.mode.startswith("I"):
         return np.where(np.asarray(image) > 0, 255, 0).astype(np.uint8)

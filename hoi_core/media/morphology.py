@@ -7,29 +7,27 @@ from hoi_core.arrays import Array, Frame, Mask
 
 
 def fill_from(image: Frame, known: Mask) -> Frame:
-    """Every pixel outside `known` takes the colour of known ones nearby. Unlike `cv2.inpaint`, it never flickers."""
+    """Inpaints every pixel outside `known` from known ones nearby. Unlike `cv2.inpaint`, it never flickers."""
     weight = known.astype(np.float32)[..., None]
     filled = _push_pull(np.dstack([image * weight, weight]))
     return np.where(known[..., None], image, np.rint(filled).clip(0, 255).astype(np.uint8))
 
 
 def _push_pull(weighted: Array) -> Array:
-    """(H, W, 4) colour times weight, and weight -> (H, W, 3) colour; coarser levels speak where weight is lacking."""
+    """Pyramid fill: (H, W, 4) premultiplied colour and weight -> (H, W, 3), from coarser levels where weight is low."""
     weight = weighted[..., 3:]
     colour: Array = weighted[..., :3] / np.maximum(weight, 1e-12)
     if max(weighted.shape[:2]) == 1:
         return colour
     coarse = cv2.pyrUp(_push_pull(cv2.pyrDown(weighted)), dstsize=weighted.shape[1::-1])
-    blended: Array = coarse + np.minimum(3 * weight, 1) * (colour - coarse)
-    return blended
+    return coarse + np.minimum(3 * weight, 1) * (colour - coarse)
 
 
 def dilate(mask: Mask, pixels: float) -> Mask:
     """The mask dilated by a disc, or eroded if `pixels` is negative."""
     if pixels < 0:
         return ~dilate(~mask, -pixels)
-    grown: Mask = cv2.distanceTransform((~mask).astype(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_5) <= pixels
-    return grown
+    return cv2.distanceTransform((~mask).astype(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_5) <= pixels
 
 
 def convex_hull(mask: Mask) -> Mask:

@@ -36,7 +36,7 @@ def write_mp4(
     threads: int = 0,
     span: range | None = None,
 ) -> None:
-    """Streams one frame for each stamp of `timeline`, or of its `span`, into a file that appears only when it is whole.
+    """Encodes one frame for each stamp of `timeline`, or of its `span`, and writes the file atomically.
 
     With `threads` at 1, the bytes do not depend on the number of cores; at 0, FFmpeg uses them all.
     """
@@ -59,7 +59,7 @@ def write_mp4(
 
 
 def join_mp4(path: Path, parts: list[UPath], timeline: Timeline, sound: Sound | None, comment: str) -> None:
-    """Copies the pictures of `parts`, which `write_mp4` wrote for the spans of `timeline`, in order."""
+    """Concatenates `parts` without re-encoding. `write_mp4` wrote them for the spans of `timeline`, in order."""
     with _open_output(path, timeline) as output:
         if comment:
             output.metadata["comment"] = comment
@@ -67,20 +67,18 @@ def join_mp4(path: Path, parts: list[UPath], timeline: Timeline, sound: Sound | 
             stream = output.add_stream_from_template(first.streams.video[0], opaque=True)
             header = first.streams.video[0].codec_context.extradata
         stream.time_base = timeline.time_base
+        _mux(output, _copy_packets(parts, header, stream), timeline, range(len(timeline.stamps)), sound)
 
-        def packets() -> Iterator[Any]:
-            for part in parts:
-                with open_container(part, "chunk") as container:
-                    if container.streams.video[0].codec_context.extradata != header:
-                        raise RunFailed(
-                            f"{part} was encoded by another FFmpeg than {parts[0]}: delete the chunks of one"
-                        )
-                    for packet in container.demux():
-                        if packet.size:
-                            packet.stream = stream
-                            yield packet
 
-        _mux(output, packets(), timeline, range(len(timeline.stamps)), sound)
+def _copy_packets(parts: list[UPath], header: bytes | None, stream: Any) -> Iterator[Any]:
+    for part in parts:
+        with open_container(part, "chunk") as container:
+            if container.streams.video[0].codec_context.extradata != header:
+                raise RunFailed(f"{part} was encoded by another FFmpeg than {parts[0]}: delete the chunks of one")
+            for packet in container.demux():
+                if packet.size:
+                    packet.stream = stream
+                    yield packet
 
 
 def _open_output(path: Path, timeline: Timeline) -> OutputContainer:
@@ -90,22 +88,22 @@ def _open_output(path: Path, timeline: Timeline) -> OutputContainer:
 
 
 def _mux(output: OutputContainer, packets: Iterator[Any], timeline: Timeline, span: range, sound: Sound | None) -> None:
-    """Without B-frames, packets come in the order of their frames."""
+    """Stamps the video packets and interleaves the sound. Without B-frames, packets come in display order."""
     with ExitStack() as stack:
         audio: Iterator[Any] = iter(())
         if sound:
             audio = add_sound(output, stack.enter_context(open_container(sound.path, "audio file")), sound)
-        sound_time = Fraction(-1)
+        audio_time = Fraction(-1)
         for index, packet in zip(span, packets, strict=True):
             stamp = timeline.stamps[index]
             packet.time_base, packet.duration = timeline.time_base, timeline.duration_of(index)
             packet.pts = packet.dts = stamp
             output.mux(packet)
-            while sound_time < stamp * timeline.time_base and (heard := next(audio, None)) is not None:
-                sound_time = heard.pts * heard.time_base
-                output.mux(heard)
-        for heard in audio:
-            output.mux(heard)
+            while audio_time < stamp * timeline.time_base and (audio_packet := next(audio, None)) is not None:
+                audio_time = audio_packet.pts * audio_packet.time_base
+                output.mux(audio_packet)
+        for audio_packet in audio:
+            output.mux(audio_packet)
 
 
 def _add_video_stream(

@@ -14,13 +14,14 @@ from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 from hoi_core.arrays import Array, Frame
 from hoi_core.errors import InputError
 from hoi_core.media.colour import BT2020, HDR_NAMES, PRIMARIES, UNSPECIFIED, ColourTags, colour_grid, hdr_to_sdr
-from hoi_core.media.limits import MAX_FRAME_PIXELS, MAX_FRAME_SIDE
 
 log = logging.getLogger(__name__)
 
+# Well above real videos (8K has 35 million pixels), and low enough that a bad file cannot exhaust a machine.
+MAX_FRAME_SIDE, MAX_FRAME_PIXELS = 16_384, 80_000_000
 # swscale's fast default darkens every round trip through RGB by a level or two.
 EXACT = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
-SMALLER = Interpolation.AREA | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+DOWNSCALE = Interpolation.AREA | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 UNCONVERTIBLE_MATRICES = {8: "YCgCo", 10: "BT.2020 constant luminance", 14: "ICtCp", 15: "IPT-C2"}
 HALD_LEVEL = 8  # a look-up table with 8 ** 2 steps a channel, as an image 8 ** 3 pixels wide and high
 
@@ -31,8 +32,8 @@ def check_frame_size(width: int, height: int, name: str) -> None:
         raise InputError(f"{name} is {width}x{height}, and the limit is {limit}")
 
 
-class Picture:
-    """The size, orientation and colour of a video, as its first frame has them."""
+class FrameConverter:
+    """Converts a video's decoded frames to RGB, at the size and orientation of its first frame."""
 
     def __init__(self, first: av.VideoFrame, stream: Any, name: str) -> None:
         self._name = name
@@ -41,7 +42,7 @@ class Picture:
         check_frame_size(*self._square_size, name)
         side_data = {kind.name: entry for kind, entry in first.side_data.items()}
         self._transposed, self._row_step, self._column_step = _orientation(side_data.get("DISPLAYMATRIX"))
-        self.width, self.height = self._square_size[:: -1 if self._transposed else 1]
+        self.width, self.height = self._square_size[::-1] if self._transposed else self._square_size
 
         dolby = "DOVI_RPU_BUFFER" in side_data or stream.codec_context.codec_tag in ("dvh1", "dvhe", "dav1")
         if dolby and UNSPECIFIED in (first.color_trc, first.colorspace):  # other profiles tag their base layer
@@ -50,19 +51,19 @@ class Picture:
             raise InputError(f"{name} stores its colours as {matrix}, which cannot be converted: export it as BT.709")
         self.colour = ColourTags(first.colorspace, first.color_range, first.color_primaries, first.color_trc)
         if first.color_trc in HDR_NAMES:
-            _announce_hdr(name, self._hdr_kind(first)[0])
+            _log_hdr(name, self._hdr_kind(first)[0])
         if first.color_trc in HDR_NAMES or first.format.is_rgb or first.format.has_palette:
             self.colour = ColourTags()
 
-    def show(self, frames: Iterable[av.VideoFrame], stream: Any, longest_side: int | None) -> Iterator[Frame]:
-        """(H, W, 3) uint8 for each frame."""
+    def convert(self, frames: Iterable[av.VideoFrame], stream: Any, longest_side: int | None) -> Iterator[Frame]:
+        """Yields (H, W, 3) uint8 for each frame, letterboxed if its size differs from the first's."""
         scale = min(longest_side / max(self._square_size), 1) if longest_side else 1
         width, height = (max(round(side * scale), 1) for side in self._square_size)
         scaler, mapper = VideoReformatter(), None
         for frame in frames:
             size = (width, height)
             if (frame.width, frame.height) != self._stored_size:
-                size = _fitted(frame.width * (stream.codec_context.sample_aspect_ratio or 1) / frame.height, *size)
+                size = _fit_inside(frame.width * (stream.codec_context.sample_aspect_ratio or 1) / frame.height, *size)
             is_hdr = frame.color_trc in HDR_NAMES
             try:
                 converted = scaler.reformat(
@@ -70,7 +71,7 @@ class Picture:
                     *size,
                     format="rgb48le" if is_hdr else "rgb24",
                     src_colorspace=Colorspace.BT2020 if is_hdr and frame.colorspace == UNSPECIFIED else None,
-                    interpolation=EXACT if scale == 1 else SMALLER,
+                    interpolation=EXACT if scale == 1 else DOWNSCALE,
                     threads=1,
                 )
             except av.FFmpegError as error:
@@ -78,19 +79,17 @@ class Picture:
             if is_hdr:
                 kind = self._hdr_kind(frame)
                 if mapper is None or mapper.made_for != (size, kind):
-                    _announce_hdr(self._name, kind[0])
+                    _log_hdr(self._name, kind[0])
                     mapper = _ToneMapper(size, kind)
                 rgb = mapper.to_sdr(converted)
             else:
                 rgb = converted.to_ndarray()
-            yield self._upright(_letterboxed(rgb, width, height))
-
-    def _upright(self, rgb: Frame) -> Frame:
-        rgb = rgb.swapaxes(0, 1) if self._transposed else rgb
-        return np.ascontiguousarray(rgb[:: self._row_step, :: self._column_step])
+            rgb = _letterbox(rgb, width, height)
+            rgb = rgb.swapaxes(0, 1) if self._transposed else rgb
+            yield np.ascontiguousarray(rgb[:: self._row_step, :: self._column_step])
 
     def _hdr_kind(self, frame: av.VideoFrame) -> tuple[int, int]:
-        """Transfer and primaries."""
+        """The frame's transfer function and primaries."""
         primaries = BT2020 if frame.color_primaries == UNSPECIFIED else frame.color_primaries
         if primaries not in PRIMARIES:
             raise InputError(f"{self._name} is HDR in a gamut other than BT.2020, P3 or BT.709: export it as SDR")
@@ -107,13 +106,13 @@ def _orientation(display_matrix: Any) -> tuple[bool, int, int]:
     return transposed, -1 if down < 0 else 1, -1 if across < 0 else 1
 
 
-def _fitted(aspect: float, width: int, height: int) -> tuple[int, int]:
+def _fit_inside(aspect: float, width: int, height: int) -> tuple[int, int]:
     if abs(aspect * height / width - 1) < 0.01:  # 854x480 is meant as 16:9
         return width, height
     return max(min(round(height * aspect), width), 1), max(min(round(width / aspect), height), 1)
 
 
-def _letterboxed(rgb: Frame, width: int, height: int) -> Frame:
+def _letterbox(rgb: Frame, width: int, height: int) -> Frame:
     rows, columns = height - rgb.shape[0], width - rgb.shape[1]
     if not rows and not columns:
         return rgb
@@ -121,15 +120,16 @@ def _letterboxed(rgb: Frame, width: int, height: int) -> Frame:
 
 
 @lru_cache(maxsize=256)  # one line a file, though a job opens it several times
-def _announce_hdr(name: str, transfer: int) -> None:
+def _log_hdr(name: str, transfer: int) -> None:
     log.info("%s is HDR (%s): converting it to SDR BT.709", name, HDR_NAMES[transfer])
 
 
 @cache
 def _hald_table(transfer: int, primaries: int) -> Array:
-    """(512, 512, 3) uint16, raised so that dropping the low byte rounds. Packed: haldclut misreads planar ones."""
+    """The tone map as a (512, 512, 3) uint16 Hald CLUT, packed, since haldclut misreads planar ones."""
     sdr = hdr_to_sdr(colour_grid(HALD_LEVEL**2), transfer, primaries)
-    return np.round(sdr * 255 * 256 + 128).astype(np.uint16).reshape(HALD_LEVEL**3, HALD_LEVEL**3, 3)
+    levels = np.round(sdr * 255 * 256 + 128)  # raised so that dropping the low byte rounds
+    return levels.astype(np.uint16).reshape(HALD_LEVEL**3, HALD_LEVEL**3, 3)
 
 
 class _ToneMapper:
@@ -145,11 +145,11 @@ class _ToneMapper:
             self._graph.add_buffer(width=width, height=height, format="rgb48le", time_base=Fraction(1))
             for width, height in (size, (table.width, table.height))
         )
-        look_up = self._graph.add("haldclut", "clut=first")
+        lut = self._graph.add("haldclut", "clut=first")
         self._sink: Any = self._graph.add("buffersink")
-        self._source.link_to(look_up, 0, 0)
-        table_source.link_to(look_up, 0, 1)
-        look_up.link_to(self._sink)
+        self._source.link_to(lut, 0, 0)
+        table_source.link_to(lut, 0, 1)
+        lut.link_to(self._sink)
         self._graph.configure()
         table_source.push(table)
         table_source.push(None)

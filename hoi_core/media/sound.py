@@ -46,19 +46,19 @@ class Sound:
 
 def add_sound(output: OutputContainer, source: InputContainer, sound: Sound) -> Iterator[Any]:
     """Adds the streams now; their packets come lazily, so that they interleave with the frames."""
-    tracks = {
-        stream.index: (_Copy if stream.codec_context.codec.canonical_name in PLAYABLE_IN_MP4 else _Aac)(output, stream)
-        for stream in _decodable(source)
-    }
+    tracks: dict[int, _StreamCopy | _AacEncoder] = {}
+    for stream in _decodable(source):
+        is_playable = stream.codec_context.codec.canonical_name in PLAYABLE_IN_MP4
+        tracks[stream.index] = _StreamCopy(output, stream) if is_playable else _AacEncoder(output, stream)
     if source.streams.audio and not tracks:
         log.warning("%s has an empty sound track, or one that FFmpeg cannot decode: the result is silent", sound.path)
 
     def packets() -> Iterator[Any]:
         try:
-            for packet in _wanted(source, list(tracks), sound):
+            for packet in _packets_in_range(source, list(tracks), sound):
                 yield from tracks[packet.stream.index].convert(packet)
             for track in tracks.values():
-                yield from track.finish()
+                yield from track.flush()
         except av.FFmpegError as error:
             raise InputError(f"the sound of {sound.path} cannot be read: {error.strerror}") from error
 
@@ -66,11 +66,11 @@ def add_sound(output: OutputContainer, source: InputContainer, sound: Sound) -> 
 
 
 def _decodable(container: InputContainer) -> list[Any]:
-    """Not phones' spatial twin of the stereo track, nor a track that a broadcast lists and never sends."""
+    """The audio streams that decode: not a phone's spatial track, nor one that a broadcast lists and never sends."""
     return [stream for stream in container.streams.audio if stream.codec_context and stream.channels and stream.rate]
 
 
-def _wanted(source: InputContainer, indices: list[int], sound: Sound) -> Iterator[Any]:
+def _packets_in_range(source: InputContainer, indices: list[int], sound: Sound) -> Iterator[Any]:
     """The packets within `sound`'s range, stamped from its beginning."""
     if sound.begin - MARGIN > (source.start_time or 0) / av.time_base:
         source.seek(round((sound.begin - MARGIN) * av.time_base))
@@ -93,7 +93,7 @@ def _wanted(source: InputContainer, indices: list[int], sound: Sound) -> Iterato
             yield packet
 
 
-class _Copy:
+class _StreamCopy:
     def __init__(self, output: OutputContainer, source: Any) -> None:
         self._stream = output.add_stream_from_template(source, opaque=True)
 
@@ -101,11 +101,11 @@ class _Copy:
         packet.stream = self._stream
         yield packet
 
-    def finish(self) -> Iterator[Any]:
+    def flush(self) -> Iterator[Any]:
         yield from ()
 
 
-class _Aac:
+class _AacEncoder:
     def __init__(self, output: OutputContainer, source: Any) -> None:
         self._stream: Any = output.add_stream("aac", rate=AAC_RATE, layout=AAC_LAYOUTS.get(source.channels, "5.1"))
         self._resampler: Any = None
@@ -122,7 +122,7 @@ class _Aac:
                 self._input, self._resampler = kind, av.AudioResampler("fltp", self._stream.layout, AAC_RATE)
             yield from self._encode(self._resampler.resample(samples))
 
-    def finish(self) -> Iterator[Any]:
+    def flush(self) -> Iterator[Any]:
         if self._resampler:
             yield from self._encode([*self._resampler.resample(None), None])
 

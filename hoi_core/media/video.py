@@ -19,10 +19,11 @@ from hoi_core.arrays import Array, Frame
 from hoi_core.errors import InputError
 from hoi_core.media.containers import demux, open_container, video_stream
 from hoi_core.media.corruption import CorruptionCheck
-from hoi_core.media.limits import MAX_FRAMES, MAX_HOURS
-from hoi_core.media.picture import Picture, check_frame_size
+from hoi_core.media.picture import FrameConverter, check_frame_size
 
-SEEK_LEAD = 15  # seconds; MPEG-TS seeks land between key frames
+# Well above real videos, and low enough that a bad file cannot exhaust a machine.
+MAX_HOURS, MAX_FRAMES = 48, 12_000_000  # 48 hours at 60 frames a second
+SEEK_LEAD = 15  # seconds; MPEG-TS seeks land between I-frames
 REORDER_SPAN = 1  # seconds by which stamps can be out of order
 
 
@@ -51,7 +52,7 @@ class Timeline:
 
 
 class FrameIndex(NamedTuple):
-    """What decoding a range once shows. It begins with the frames that a seek to its start decodes too."""
+    """The timestamps and I-frames that one scan of a range finds, with the earlier frames that its seek decodes."""
 
     stamps: Array  # (N,) int64, strictly rising
     last_duration: int
@@ -61,7 +62,7 @@ class FrameIndex(NamedTuple):
 class Video:
     """The frames of a file from `start` up to `end` seconds, at most `limit`: upright, square pixels, SDR RGB.
 
-    Headers misstate the number of frames, so opening decodes the range once, unless it is given the `index` of that.
+    Headers misstate the number of frames, so opening scans the range once, unless `index` holds an earlier scan.
     """
 
     def __init__(
@@ -83,7 +84,7 @@ class Video:
             if index:
                 if (first := next(self._decoded(self._packets(container, stream)), None)) is None:
                     raise InputError(f"{self._name} changed while it was read: it has no frames")
-                self._picture = Picture(first, stream, self._name)
+                self._converter = FrameConverter(first, stream, self._name)
             self.index = index or self._scan(container, stream, file_start)
             stamps, duration, _ = self.index
             self._skip = bisect_left(stamps, file_start + round(start / time_base)) if start else 0
@@ -91,12 +92,12 @@ class Video:
             self.is_cut_short = end is not None or (limit is not None and self._skip + limit < stop)
             stop = stop if limit is None else min(stop, self._skip + limit)
             if stop <= self._skip:
-                raise InputError(f"{self._name} has no frames{self._where_empty(container)}")
+                raise InputError(f"{self._name} has no frames{self._why_empty(container)}")
         origin = int(stamps[self._skip] if start else min(file_start, stamps[0]))
         self.origin = origin * time_base  # the file's clock at our time zero
         self._lead = float((origin - file_start) * time_base)
         self.timeline = Timeline(time_base, tuple(int(s) - origin for s in stamps[self._skip : stop]), duration)
-        self.width, self.height, self.colour = self._picture.width, self._picture.height, self._picture.colour
+        self.width, self.height, self.colour = self._converter.width, self._converter.height, self._converter.colour
 
     def __len__(self) -> int:
         return len(self.timeline.stamps)
@@ -107,10 +108,10 @@ class Video:
         for lead in (0, SEEK_LEAD, None):
             with open_container(self.path, self._what) as container:
                 stream = video_stream(container, self._name)
-                if (decoded := self._from(self._skip + span.start, lead, container, stream)) is None:
+                if (decoded := self._seek(self._skip + span.start, lead, container, stream)) is None:
                     continue
                 count = span.start
-                for rgb in self._picture.show(islice(decoded, len(span)), stream, longest_side):
+                for rgb in self._converter.convert(islice(decoded, len(span)), stream, longest_side):
                     count += 1
                     yield rgb
                 if count < span.stop:
@@ -140,7 +141,7 @@ class Video:
             limit = f"{MAX_FRAMES:,} frames" if frames > MAX_FRAMES else f"{MAX_HOURS} hours"
             raise InputError(f"{self._name} is longer than the limit of {limit}: give a start and an end")
 
-    def _where_empty(self, container: InputContainer) -> str:
+    def _why_empty(self, container: InputContainer) -> str:
         if self.start or self.end:
             return f" from {self.start:g} s to {'its end' if self.end is None else f'{self.end:g} s'}"
         if container.format.name.startswith("mov"):
@@ -148,7 +149,7 @@ class Video:
         return ""
 
     def _packets(self, container: InputContainer, *streams: Any) -> Iterator[Any]:
-        """From shortly before `start`."""
+        """Demuxes `streams`, or all, from shortly before `start`."""
         try:
             if self.start > SEEK_LEAD:
                 container.seek((container.start_time or 0) + round((self.start - SEEK_LEAD) * av.time_base))
@@ -156,19 +157,19 @@ class Video:
         except av.FFmpegError as error:
             raise InputError(f"{self._name} is damaged: {error.strerror}") from error
 
-    def _from(
+    def _seek(
         self, position: int, lead: int | None, container: InputContainer, stream: Any
     ) -> Iterator[av.VideoFrame] | None:
-        """The frames from `position` on, by a seek to `lead` seconds before their key frame; None if that misses."""
+        """The frames from `position` on, by a seek to `lead` seconds before their I-frame; None if that misses."""
         earlier = self.index.i_frames[self.index.i_frames[:, 0] <= position]
         if lead is None or not len(earlier) or earlier[-1, 0] == 0:
             return islice(self._decoded(self._packets(container, stream)), position, None)
-        key_position, stamp = earlier[-1].tolist()
+        i_position, stamp = earlier[-1].tolist()
         with suppress(av.FFmpegError):
             container.seek(stamp - round(lead / stream.time_base), stream=stream)
             for frame in (decoded := self._decoded(demux(container, stream))):
                 if frame.key_frame and frame.pts == stamp:
-                    return islice(chain([frame], decoded), position - key_position, None)
+                    return islice(chain([frame], decoded), position - i_position, None)
                 if frame.pts is None or frame.pts > stamp + REORDER_SPAN / stream.time_base:
                     break
         return None
@@ -177,7 +178,7 @@ class Video:
         return (frame for packet in packets for frame in self._decode(packet) or ())
 
     def _decode(self, packet: Any) -> list[av.VideoFrame] | None:
-        """None for a packet that does not decode."""
+        """The packet's frames, or None if it does not decode."""
         try:
             frames: list[av.VideoFrame] = packet.decode()
         except MemoryError:  # the machine's trouble, not the file's
@@ -192,25 +193,25 @@ class Video:
         stream.codec_context.options = {"skip_loop_filter": "all"}  # nobody sees these pixels
         tick = float(stream.time_base)
         step = max(round(1 / ((stream.guessed_rate or 25) * stream.time_base)), 1)
-        losses = CorruptionCheck(container, stream, self._name, step * tick, seeks=self.start > SEEK_LEAD)
+        corruption = CorruptionCheck(container, stream, self._name, step * tick, seeks=self.start > SEEK_LEAD)
         stamps, duration, seconds, interlaced = array("q"), step, 0.0, False
-        keys = array("q")
+        i_frames = array("q")
         for packet in self._packets(container):
-            losses.see(packet)
+            corruption.observe(packet)
             if packet.stream.index != stream.index:
                 continue
-            restarts = losses.clock_restarts(packet)
+            restarts = corruption.clock_restarts(packet)
             frames = stream.decode(None) if restarts else self._decode(packet)
             for frame in frames or ():
                 if not stamps:
-                    self._picture = Picture(frame, stream, self._name)
+                    self._converter = FrameConverter(frame, stream, self._name)
                 if frame.key_frame and frame.pts is not None:
-                    keys.append(len(stamps))
+                    i_frames.append(len(stamps))
                 stamps.append(frame.pts if frame.pts is not None else (stamps[-1] + step if stamps else file_start))
                 duration, seconds = frame.duration or step, (stamps[-1] - file_start) * tick
                 interlaced |= frame.interlaced_frame
-            if self.start <= seconds <= (self.end or seconds) and (stamps or not losses.may_lack_key_frame):
-                losses.damaged += 1 if frames is None else sum(frame.is_corrupt for frame in frames)
+            if self.start <= seconds <= (self.end or seconds) and (stamps or not corruption.may_lack_i_frame):
+                corruption.damaged += 1 if frames is None else sum(frame.is_corrupt for frame in frames)
             self._check_length(min(seconds, self.end or seconds) - self.start, len(stamps))
             if self.end is not None and seconds + duration * tick > self.end + (-tick if restarts else REORDER_SPAN):
                 break
@@ -220,22 +221,22 @@ class Video:
                     "recordings do: mend it with `ffmpeg -i IN -c copy OUT.ts`"
                 )
         else:
-            losses.check_end(self.start, self.end)
+            corruption.check_end(self.start, self.end)
         if stream.codec_context.name == "gif" and len(stamps) == 1:
             raise InputError(f"{self._name} is a still image")
         first, stop = (file_start + time / tick for time in (self.start, math.inf if self.end is None else self.end))
-        losses.check_damage(np.asarray(stamps), first, stop, interlaced)
-        return FrameIndex(_strictly_rising(np.asarray(stamps)), duration, _unmistakable(np.asarray(stamps), keys))
+        corruption.check_damage(np.asarray(stamps), first, stop, interlaced)
+        return FrameIndex(_strictly_rising(np.asarray(stamps)), duration, _seek_points(np.asarray(stamps), i_frames))
 
 
-def _unmistakable(stamps: Array, positions: Sequence[int]) -> Array:
-    """(K, 2) those of `positions` whose stamp no other frame has, with that stamp."""
+def _seek_points(stamps: Array, positions: Sequence[int]) -> Array:
+    """(K, 2) position and stamp of those I-frames, at `positions`, whose stamp no other frame has."""
     values, counts = np.unique(stamps, return_counts=True)
     pairs = np.column_stack([positions, stamps[positions]])
     return pairs[np.isin(pairs[:, 1], values[counts == 1])]
 
 
 def _strictly_rising(stamps: Array) -> Array:
-    """Decoders emit display order, but some muxers stamp packets in decoding order, or twice."""
+    """Sorts stamps and separates equal ones. Frames come in display order, but some muxers stamp in decoding order."""
     index = np.arange(len(stamps))
     return np.maximum.accumulate(np.sort(stamps) - index) + index
