@@ -10,8 +10,7 @@ from upath import UPath
 
 from hoi_core.errors import InputError, explain
 from hoi_core.store import read_file
-from hoi_core.tables.readers import READERS, Header, as_text
-from hoi_core.tables.workbooks import Unreadable
+from hoi_core.tables.readers import READERS, Header, Unreadable, as_text
 
 TABLE_SUFFIXES = tuple(READERS)
 CLOCK_TIME = re.compile(r"(?:(\d+):(?=[0-5]?\d:))?(\d+):([0-5]\d(?:[.,]\d+)?)")
@@ -127,7 +126,7 @@ AnyRow = TypeVar("AnyRow", bound=Row)
 
 
 def read_table(path: UPath, kind: type[AnyRow]) -> list[AnyRow]:
-    """Paths in the rows come back absolute; relative ones count from the table."""
+    """Reads and validates a table's rows. Relative paths in them are resolved against the table's folder."""
     if path.suffix.lower() not in READERS:
         raise InputError(f"{path} is not a table ({', '.join(TABLE_SUFFIXES)})")
     content = read_file(path, "table")
@@ -138,7 +137,7 @@ def read_table(path: UPath, kind: type[AnyRow]) -> list[AnyRow]:
     rows = []
     for number, cells in numbered:
         try:
-            if row := _row(kind, cells, path.parent):
+            if row := _parse_row(kind, cells, path.parent):
                 rows.append(row)
         except ValueError as error:
             cause = explain(error) if isinstance(error, ValidationError) else error
@@ -152,8 +151,8 @@ def read_table(path: UPath, kind: type[AnyRow]) -> list[AnyRow]:
     return rows
 
 
-def _row(kind: type[AnyRow], cells: list[tuple[str, Any]], folder: UPath) -> AnyRow | None:
-    """None for a blank row."""
+def _parse_row(kind: type[AnyRow], cells: list[tuple[str, Any]], folder: UPath) -> AnyRow | None:
+    """Validates one row's cells. Returns None for a blank row."""
     fields: dict[str, str] = {}
     extra: dict[str, str] = {}
     seen: Counter[str] = Counter()

@@ -22,7 +22,7 @@ PHOTO_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".heic", ".heif", "
 
 
 def list_videos(source: UPath, without: UPath | None = None) -> list[VideoRow]:
-    """`without` is a catalog's output, whose files are not taken."""
+    """The rows of a table, or one for each video file. Files under `without`, a catalog's output, are excluded."""
     if _is_table(source):
         return read_table(source, VideoRow)
     return [VideoRow(id=name, video=url) for name, url in _files(source, "video", VIDEO_SUFFIXES, without)]
@@ -38,8 +38,8 @@ def _is_table(source: UPath) -> bool:
     return source.suffix.lower() in TABLE_SUFFIXES and not source.is_dir()
 
 
-def _files(source: UPath, what: str, taken: set[str], without: UPath | None) -> list[tuple[str, str]]:
-    """Ids and URLs. A file's id is its path below the folder, without the suffix."""
+def _files(source: UPath, what: str, accepted: set[str], without: UPath | None) -> list[tuple[str, str]]:
+    """The id and URL of each file. Its id is its path below the folder, without the suffix."""
     if source.is_dir():
         folder, names = source, files_under(source)
     elif source.is_file():
@@ -51,29 +51,29 @@ def _files(source: UPath, what: str, taken: set[str], without: UPath | None) -> 
         raise InputError(f"{source} does not exist")
 
     if without:
-        inside, left_out = (f"{str(path.resolve()).rstrip('/')}/" for path in (folder, without))
-        if inside.startswith(left_out):
+        inside, excluded = (f"{str(path.resolve()).rstrip('/')}/" for path in (folder, without))
+        if inside.startswith(excluded):
             raise InputError(f"the {what}s in {folder} lie in the output folder: choose another --out")
-        names = [name for name in names if not f"{inside}{name}".startswith(left_out)]
+        names = [name for name in names if not f"{inside}{name}".startswith(excluded)]
     suffixes = {
         name: PurePosixPath(name).suffix
         for name in sorted(names)
         if not any(part.startswith((".", "__MACOSX")) for part in name.split("/"))
     }
-    if others := Counter(suffix.lower() for suffix in suffixes.values() if suffix.lower() not in taken):
+    if others := Counter(suffix.lower() for suffix in suffixes.values() if suffix.lower() not in accepted):
         log.info("not taken for %ss: %s", what, ", ".join(f"{n} *{suffix}" for suffix, n in others.most_common()))
-    stems = {name: name.removesuffix(suffix) for name, suffix in suffixes.items() if suffix.lower() in taken}
+    stems = {name: name.removesuffix(suffix) for name, suffix in suffixes.items() if suffix.lower() in accepted}
     if not stems:
-        raise InputError(f"{source} has no {what} files ({', '.join(sorted(taken))})")
+        raise InputError(f"{source} has no {what} files ({', '.join(sorted(accepted))})")
     base, uses = str(folder).rstrip("/"), Counter([*stems, *stems.values()])
-    if without and (twins := [name for name, stem in stems.items() if uses[stem] > 1]):
-        # An id that changed when its twin appeared would have all its pairs rendered again.
-        raise InputError(f"{' and '.join(twins[:2])} in {folder} would share an id: rename one, or give a table")
+    if without and (clashes := [name for name, stem in stems.items() if uses[stem] > 1]):
+        # An id that changed when a file of the same stem appeared would have all its pairs rendered again.
+        raise InputError(f"{' and '.join(clashes[:2])} in {folder} would share an id: rename one, or give a table")
     return [(name if uses[stem] > 1 else stem, f"{base}/{name}") for name, stem in stems.items()]
 
 
 def _matches(folder: UPath, pattern: str) -> list[str]:
-    """Cameras write `.MP4`, so a pattern's case does not count."""
+    """The files that match a glob, ignoring case, since cameras write `.MP4`."""
     depth = None if "**" in pattern else pattern.count("/") + 1
     matcher = re.compile(glob_translate(pattern), re.IGNORECASE)
     return [name for name in files_under(folder, depth) if matcher.match(name)]
