@@ -1,4 +1,4 @@
-"""Checks on a result that need no true video. They order a catalog for review, and `evaluate` reports them.
+"""No-reference checks on a result. They order a catalog for review, and `evaluate` reports them.
 
 Pixels are compared on a small square that travels and turns with the product, in Lab with lightness at half weight,
 since a model relights the product.
@@ -23,13 +23,13 @@ from hoi_core.metrics.scores import Scores
 
 SIDE, OVERSAMPLING = 64, 3
 SAME_COLOUR = 15  # delta E
-LEAST_MOTION, STILL_SHARE = 1.5, 0.2  # delta E from frame to frame in the source; the share of it that counts as none
-STRETCH = 8  # frames whose colours are averaged for drift
+MIN_MOTION, STILL_SHARE = 1.5, 0.2  # delta E from frame to frame in the source; the share of it that counts as none
+DRIFT_FRAMES = 8  # frames whose colours are averaged for drift
 CLOSE_UP = 1.15  # of the product's longer side
 
 
 class Checker:
-    """Sees, in order, frames that show the object."""
+    """Accumulates the checks over the frames that show the object, which it must see in order."""
 
     def __init__(
         self, layout: Layout, old_boxes: Boxes, old_masks: MaskSequence, dino: extractors.Dino | None = None
@@ -43,11 +43,11 @@ class Checker:
         self._flickers: list[float] = []
         self._stills: list[bool] = []
         self._casts: list[list[Array]] = [[]]  # for each appearance, each frame's mean colour less the photo's
-        self._looks: list[Array] = []
+        self._embeddings: list[Array] = []
 
     @property
     def scores(self) -> Scores:
-        """A product that is never in the frame scores 0."""
+        """The means over the frames seen. A product that is never in the frame scores 0."""
         seen = (self._products, self._leftovers, self._flickers, self._stills)
         product, leftover, flicker, frozen = (fmean(values or [0]) for values in seen)
         fidelity = None if self.look is None else float(self.look @ self.photo)
@@ -55,30 +55,30 @@ class Checker:
 
     @property
     def drift(self) -> float | None:
-        """The furthest that the product's colour strays from its start, in delta E. None for too few frames."""
-        strayed = []
+        """The furthest that the product's colour drifts from its start, in delta E. None for too few frames."""
+        drifts = []
         for casts in self._casts:
-            if (count := len(casts) // STRETCH) > 1:
-                means = np.reshape(casts[: count * STRETCH], (count, STRETCH, 3)).mean(axis=1) * (2, 1, 1)
-                strayed.append(float(_distance(means, means[0]).max()))
-        return max(strayed, default=None)
+            if (count := len(casts) // DRIFT_FRAMES) > 1:
+                means = np.reshape(casts[: count * DRIFT_FRAMES], (count, DRIFT_FRAMES, 3)).mean(axis=1) * (2, 1, 1)
+                drifts.append(float(_delta_e(means, means[0]).max()))
+        return max(drifts, default=None)
 
     @property
     def look(self) -> Array | None:
-        """(D,) the mean of the close looks' unit embeddings. Its product with a photo's is their mean likeness."""
-        return np.mean(self._looks, axis=0) if self._looks else None
+        """(D,) the mean unit embedding of the close-ups. Its dot product with `photo` is their mean cosine."""
+        return np.mean(self._embeddings, axis=0) if self._embeddings else None
 
     @cached_property
     def photo(self) -> Array:
         assert self._dino
-        return _unit(self._dino(_on_grey(self._layout.product)))
+        return _embed(self._dino, _on_grey(self._layout.product))
 
     def look_closely(self, index: int, result: Frame) -> None:
-        """At the whole square around the product: cut out by the photo's outline, anything would have its shape."""
+        """Embeds the whole square around the product: masked by the photo's outline, anything would have its shape."""
         if self._dino:
             box = self._layout.boxes[index]
             pixel = CLOSE_UP * max(box[2:4]) / extractors.SIDE
-            self._looks.append(_unit(self._dino(_square(result, box, pixel, extractors.SIDE))))
+            self._embeddings.append(_embed(self._dino, _crop_square(result, box, pixel, extractors.SIDE)))
 
     def see(self, index: int, source: Frame, result: Frame) -> None:
         if index in self._starts:
@@ -93,29 +93,30 @@ class Checker:
         old = inside & self._old_masks[index][y * inside, x * inside]
         own_box = np.array([SIDE / 2, SIDE / 2, *box[2:4] / pixel, 0])
         drawn = self._layout.product.draw(own_box, View.native(0, 0, SIDE, SIDE))
-        before, after = (_square(frame, box, pixel) for frame in (source, result))
+        before, after = (_crop_square(frame, box, pixel) for frame in (source, result))
         shown = inside & (drawn[..., 3] > 0.5)
 
         if shown.any():
             expected = 255 * drawn[..., :3] + (1 - drawn[..., 3:]) * after
             found, wanted = (_lab(cv2.GaussianBlur(image, (0, 0), 1)) for image in (after, expected))
-            self._products.append(float((_distance(found, wanted)[shown] < SAME_COLOUR).mean()))
+            self._products.append(float((_delta_e(found, wanted)[shown] < SAME_COLOUR).mean()))
             self._casts[-1].append((found - wanted)[shown].mean(axis=0))
         self._recent.append(labs := np.stack([_lab(before), _lab(after)]))
         if old.any():
             # Where the old object looks like its surroundings, nobody could tell whether it is gone.
             background = _lab(fill_from(before, ~dilate(old, 2)))
-            stands_out = _distance(labs[0], background) > SAME_COLOUR
-            stays = _distance(*labs) < np.minimum(_distance(labs[1], background), SAME_COLOUR)
+            stands_out = _delta_e(labs[0], background) > SAME_COLOUR
+            stays = _delta_e(*labs) < np.minimum(_delta_e(labs[1], background), SAME_COLOUR)
             uncovered = old & ~dilate(drawn[..., 3] > 0.1, 1)
             self._leftovers.append(float((uncovered & stands_out & stays).sum() / old.sum()))
         if len(self._recent) == 3 and (old | shown).any():
-            jolts = _distance(self._recent[1], (self._recent[0] + self._recent[2]) / 2)[:, old | shown].mean(axis=1)
-            self._flickers.append(float(jolts[1] - jolts[0]))
+            jitter = _delta_e(self._recent[1], (self._recent[0] + self._recent[2]) / 2)[:, old | shown].mean(axis=1)
+            self._flickers.append(float(jitter[1] - jitter[0]))
         if self._previous and (old | shown).any():
-            earlier = np.stack([_lab(_square(frame, box, pixel)) for frame in self._previous])  # at the same spot
-            moved, followed = _distance(labs, earlier)[:, old | shown].mean(axis=1)
-            self._stills += [bool(followed < STILL_SHARE * moved)] * bool(moved > LEAST_MOTION)
+            earlier = np.stack([_lab(_crop_square(frame, box, pixel)) for frame in self._previous])  # at the same spot
+            source_motion, result_motion = _delta_e(labs, earlier)[:, old | shown].mean(axis=1)
+            if source_motion > MIN_MOTION:
+                self._stills.append(bool(result_motion < STILL_SHARE * source_motion))
         self._previous = source, result
 
 
@@ -126,22 +127,20 @@ def _on_grey(product: Product) -> Frame:
     return np.asarray(canvas)
 
 
-def _unit(vector: Array) -> Array:
-    unit: Array = vector / np.linalg.norm(vector)
-    return unit
+def _embed(dino: extractors.Dino, image: Frame) -> Array:
+    embedding = dino(image)
+    return embedding / np.linalg.norm(embedding)
 
 
-def _square(frame: Frame, box: Boxes, pixel: float, size: int = SIDE) -> Frame:
+def _crop_square(frame: Frame, box: Boxes, pixel: float, size: int = SIDE) -> Frame:
     """(size, size, 3) around the centre of `box`, turned with it."""
     side = size * OVERSAMPLING
     axes = rotate_points(np.eye(2) * pixel / OVERSAMPLING, box[4]).T
     origin = box[:2] - 0.5 - axes @ np.full(2, (side - 1) / 2)
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    large = cv2.warpAffine(
-        frame, np.column_stack([axes, origin]), (side, side), flags=flags, borderMode=cv2.BORDER_REPLICATE
-    )
-    small: Frame = cv2.resize(large, (size, size), interpolation=cv2.INTER_AREA)
-    return small
+    warp = np.column_stack([axes, origin])
+    large = cv2.warpAffine(frame, warp, (side, side), flags=flags, borderMode=cv2.BORDER_REPLICATE)
+    return cv2.resize(large, (size, size), interpolation=cv2.INTER_AREA)
 
 
 def _lab(rgb: Array) -> Array:
@@ -150,6 +149,5 @@ def _lab(rgb: Array) -> Array:
     return lab
 
 
-def _distance(one: Array, other: Array) -> Array:
-    distance: Array = np.linalg.norm(one - other, axis=-1)
-    return distance
+def _delta_e(one: Array, other: Array) -> Array:
+    return np.linalg.norm(one - other, axis=-1)

@@ -1,4 +1,4 @@
-"""What the checks say of a result, and when that calls for a look."""
+"""A result's scores from the checks, and the limits beyond which it is flagged for review."""
 
 import math
 from itertools import pairwise
@@ -9,13 +9,13 @@ from hoi_core.layout.geometry import BoxTrack
 
 DROPOUT_SECONDS = 0.5
 # Beyond these a result is flagged.
-LEAST_PRODUCT, LEAST_FIDELITY, LEAST_EDITED = 0.5, 0.3, 0.5
-MOST_LEFTOVER, MOST_FLICKER, MOST_FROZEN = 0.05, 2.0, 0.2
+MIN_PRODUCT, MIN_FIDELITY, MIN_EDITED = 0.5, 0.3, 0.5
+MAX_LEFTOVER, MAX_FLICKER, MAX_FROZEN = 0.05, 2.0, 0.2
 
 
 class Scores(BaseModel):
     product: float  # the share of the placed photo whose colours the result has, there
-    fidelity: float | None = None  # DINOv2's likeness of the object to its photo; None without the weights
+    fidelity: float | None = None  # DINOv2's cosine similarity of the object to its photo; None without the weights
     leftover: float  # the share of the old object that still shows beside the product
     flicker: float  # delta E by which a frame departs from its neighbours' mean, beyond the source's own
     frozen: float = 0  # of the frames on which the source moves, the share on which the result does not
@@ -34,14 +34,14 @@ class Scores(BaseModel):
 
     @property
     def risks(self) -> dict[str, float]:
-        """Each is 1 at its limit."""
+        """Each score rescaled so that 0 is perfect and 1 is its limit."""
         return {
-            "product": (1 - self.product) / (1 - LEAST_PRODUCT),
-            "fidelity": 0 if self.fidelity is None else (1 - self.fidelity) / (1 - LEAST_FIDELITY),
-            "leftover": self.leftover / MOST_LEFTOVER,
-            "flicker": self.flicker / MOST_FLICKER,
-            "frozen": self.frozen / MOST_FROZEN,
-            "unedited": (1 - self.edited) / (1 - LEAST_EDITED),
+            "product": (1 - self.product) / (1 - MIN_PRODUCT),
+            "fidelity": 0 if self.fidelity is None else (1 - self.fidelity) / (1 - MIN_FIDELITY),
+            "leftover": self.leftover / MAX_LEFTOVER,
+            "flicker": self.flicker / MAX_FLICKER,
+            "frozen": self.frozen / MAX_FROZEN,
+            "unedited": (1 - self.edited) / (1 - MIN_EDITED),
             "dropout": math.sqrt(2 * self.dropouts),
         }
 

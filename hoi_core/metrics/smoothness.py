@@ -1,4 +1,4 @@
-"""VBench's motion smoothness: how well each odd frame follows from its two neighbours."""
+"""VBench's motion smoothness: how well each odd frame is interpolated from its two neighbours."""
 
 from collections.abc import Callable
 from statistics import fmean
@@ -9,21 +9,21 @@ import numpy as np
 from hoi_core.arrays import Frame
 
 Interpolator = Callable[[Frame, Frame], Frame]
-LEAST_SIDE = 64  # DIS fails on less
+MIN_SIDE = 64  # DIS fails on less
 
 
 class Smoothness:
-    """Sees consecutive frames."""
+    """Accumulates the interpolation error over consecutive frames."""
 
     def __init__(self, interpolate: Interpolator) -> None:
-        self._interpolate, self._held, self._errors = interpolate, list[Frame](), list[float]()
+        self._interpolate, self._frames, self._errors = interpolate, list[Frame](), list[float]()
 
     def see(self, frame: Frame) -> None:
-        self._held.append(frame)
-        if len(self._held) == 3:
-            before, middle, after = self._held
+        self._frames.append(frame)
+        if len(self._frames) == 3:
+            before, middle, after = self._frames
             self._errors.append(float(cv2.absdiff(self._interpolate(before, after), middle).mean()))
-            self._held = [after]
+            self._frames = [after]
 
     @property
     def score(self) -> float | None:
@@ -31,9 +31,9 @@ class Smoothness:
 
 
 def between_by_flow(before: Frame, after: Frame) -> Frame:
-    """Both frames moved half way along OpenCV's DIS flow, which needs no weights."""
+    """Interpolates the middle frame by warping both half way along OpenCV's DIS flow, which needs no weights."""
     height, width = before.shape[:2]
-    padding = ((0, max(LEAST_SIDE - height, 0)), (0, max(LEAST_SIDE - width, 0)))
+    padding = ((0, max(MIN_SIDE - height, 0)), (0, max(MIN_SIDE - width, 0)))
     greys = [np.pad(cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY), padding, mode="edge") for frame in (before, after)]
     flow = cv2.DISOpticalFlow_create(cv2.DISOPTICAL_FLOW_PRESET_FAST).calc(*greys, None)[:height, :width]
     grid = np.dstack(np.meshgrid(np.arange(width, dtype=np.float32), np.arange(height, dtype=np.float32)))
@@ -41,5 +41,4 @@ def between_by_flow(before: Frame, after: Frame) -> Frame:
         cv2.remap(frame, grid + share * flow, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
         for frame, share in ((before, -0.5), (after, 0.5))
     )
-    blended: Frame = cv2.addWeighted(early, 0.5, late, 0.5, 0)
-    return blended
+    return cv2.addWeighted(early, 0.5, late, 0.5, 0)

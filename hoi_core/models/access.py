@@ -1,4 +1,4 @@
-"""Whether this machine could load a pretrained model, found out without downloading it."""
+"""Checks whether this machine could load a pretrained model, without downloading it."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path

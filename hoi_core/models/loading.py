@@ -1,5 +1,8 @@
-"""Finds and loads the parts of a checkpoint in the hub's layout."""
+"""Fetches pretrained models in the hub's layout, and loads them strictly."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +11,8 @@ import torch
 from hoi_core.errors import ModelError
 from hoi_core.recipe import Base
 
-# Everything but pickled weights.
-SAFE_FILES = ("*.json", "*.safetensors", "*.txt", "*.model")
+SAFE_FILES = ("*.json", "*.safetensors", "*.txt", "*.model")  # everything but pickled weights
+LOAD_LOCK = threading.Lock()  # transformers patches torch while it loads a model, and a service tracks in threads
 
 
 def fetch(base: Base, *parts: str, files: tuple[str, ...] = SAFE_FILES) -> Path:
@@ -31,28 +34,45 @@ def fetch(base: Base, *parts: str, files: tuple[str, ...] = SAFE_FILES) -> Path:
 
 
 def quiet(library: Any) -> None:
-    """diffusers and transformers report every load at length. We check what matters ourselves."""
+    """Turns off the logs and progress bars of diffusers or transformers. We check what matters ourselves."""
     library.utils.logging.set_verbosity_error()
     library.utils.logging.disable_progress_bar()
 
 
-def load_strictly(model_class: Any, folder: Path, dtype: torch.dtype = torch.float32) -> Any:
-    """A frozen diffusers or transformers model. Both libraries would fill missing weights at random and go on."""
-    import diffusers
+@contextmanager
+def loading(what: str, *other_errors: type[Exception]) -> Iterator[None]:
+    """Silences transformers, and turns an OSError, a ValueError or `other_errors` of the block into a ModelError."""
     import transformers
 
-    quiet(diffusers)
     quiet(transformers)
-    dtype_argument = "torch_dtype" if issubclass(model_class, diffusers.ModelMixin) else "dtype"
+    errors: tuple[type[Exception], ...] = (OSError, ValueError, *other_errors)
     try:
-        model, report = model_class.from_pretrained(
-            str(folder), use_safetensors=True, output_loading_info=True, **{dtype_argument: dtype}
-        )
-    except (OSError, ValueError, RuntimeError) as error:
-        raise ModelError(f"cannot load {folder}: {str(error).strip().splitlines()[0]}") from error
-    for problem in ("missing", "unexpected"):
-        if names := sorted(report[f"{problem}_keys"]):
-            raise ModelError(
-                f"{folder} has {len(names)} {problem} weights for {model_class.__name__}, such as {names[0]}"
-            )
-    return model.eval().requires_grad_(False)
+        yield
+    except errors as error:
+        raise ModelError(f"cannot load {what}: {str(error).strip().splitlines()[0]}") from error
+
+
+def from_pretrained(
+    model_class: Any, source: str, what: str, exact: bool = False, optional: tuple[str, ...] = (), **options: Any
+) -> Any:
+    """Loads a model in eval mode and refuses missing weights, which diffusers and transformers would fill at random.
+
+    Weights under the `optional` prefixes may be missing. `exact` refuses unexpected weights too.
+    """
+    model, report = model_class.from_pretrained(source, use_safetensors=True, output_loading_info=True, **options)
+    problems = ("missing", "unexpected") if exact else ("missing",)
+    for problem in problems:
+        if names := sorted(name for name in report[f"{problem}_keys"] if not name.startswith(optional)):
+            kind = type(model).__name__
+            raise ModelError(f"{what} has {len(names)} {problem} weights for {kind}, such as {names[0]}")
+    return model.eval()
+
+
+def load_strictly(model_class: Any, folder: Path, dtype: torch.dtype = torch.float32) -> Any:
+    """Loads a frozen diffusers or transformers model from a folder that has exactly its weights."""
+    import diffusers
+
+    quiet(diffusers)
+    options: dict[str, Any] = {"torch_dtype" if issubclass(model_class, diffusers.ModelMixin) else "dtype": dtype}
+    with loading(str(folder), RuntimeError):
+        return from_pretrained(model_class, str(folder), str(folder), exact=True, **options).requires_grad_(False)

@@ -1,6 +1,6 @@
-"""Reads any stretch of a tensor from safetensors files on any store, without loading the files.
+"""Reads any slice of a tensor from safetensors files on any store, without loading the files.
 
-A file may hold just a stretch of a flattened tensor; its `starts` metadata says where each begins. Whole tensors, as
+A file may hold just a shard of a flattened tensor; its `starts` metadata says where each begins. Whole tensors, as
 on the hub, start at 0. So one reader serves base models, bundles, and checkpoints from any number of workers.
 """
 
@@ -21,7 +21,7 @@ from hoi_core.store import require_file
 
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 FILE_BYTES = 2 << 30  # what a writer holds in memory at once
-LARGEST_HEADER = 100 << 20
+MAX_HEADER_BYTES = 100 << 20
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class TensorShard:
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _Entry:
     file: UPath
     offset: int  # bytes
     dtype: torch.dtype
@@ -42,8 +42,10 @@ class _Stored:
 
 
 class TensorFiles:
+    """An index of safetensors files, from their headers, for range reads of their tensors."""
+
     def __init__(self, files: Iterable[UPath]) -> None:
-        self._stored: dict[str, list[_Stored]] = defaultdict(list)
+        self._stored: dict[str, list[_Entry]] = defaultdict(list)
         for file in files:
             require_file(file, "weights file")
             try:
@@ -60,14 +62,14 @@ class TensorFiles:
         return cls(folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values())))
 
     def shapes(self) -> dict[str, torch.Size]:
-        """Of tensors that are stored whole."""
+        """The shape of each tensor. It is right only for tensors that are stored whole."""
         return {name: stored[0].shape for name, stored in self._stored.items()}
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
     def read(self, name: str, start: int, count: int) -> Tensor:
-        """(count,) in fp32."""
+        """Reads `count` elements of the flattened tensor from `start` on, as (count,) fp32."""
         values, found = torch.empty(count), 0
         for stored in self._stored.get(name, ()):
             first, last = max(start, stored.start), min(start + count, stored.start + stored.shape.numel())
@@ -83,7 +85,7 @@ class TensorFiles:
     def _index(self, file: UPath) -> None:
         size = file.fs.size(file.path)
         length = int.from_bytes(file.fs.cat_file(file.path, start=0, end=8), "little")
-        if length > min(LARGEST_HEADER, size):
+        if length > min(MAX_HEADER_BYTES, size):
             raise ValueError("it has no header")
         header = json.loads(file.fs.cat_file(file.path, start=8, end=8 + length))
         starts = json.loads(header.pop("__metadata__", {}).get("starts", "{}"))
@@ -91,20 +93,20 @@ class TensorFiles:
             begin, end = (8 + length + offset for offset in entry["data_offsets"])
             if end > size:
                 raise ValueError(f"it ends inside {name}")
-            stored = _Stored(file, begin, DTYPES[entry["dtype"]], starts.get(name, 0), torch.Size(entry["shape"]))
+            stored = _Entry(file, begin, DTYPES[entry["dtype"]], starts.get(name, 0), torch.Size(entry["shape"]))
             self._stored[name].append(stored)
 
 
-def write_tensor_files(folder: UPath, prefix: str, stretches: Iterable[tuple[str, TensorShard]]) -> dict[str, str]:
+def write_tensor_files(folder: UPath, prefix: str, shards: Iterable[tuple[str, TensorShard]]) -> dict[str, str]:
     """Writes `prefix-00001.safetensors` and so on. Returns the file name for each tensor."""
     folder.mkdir(parents=True, exist_ok=True)
     files: dict[str, str] = {}
-    for number, group in enumerate(_file_sized(stretches), start=1):
+    for number, group in enumerate(_group_into_files(shards), start=1):
         name = f"{prefix}-{number:05}.safetensors"
         metadata = {"format": "pt", "starts": json.dumps({key: part.start for key, part in group.items()})}
         with (folder / name).open("wb") as writer:
             writer.write(save({key: part.values for key, part in group.items()}, metadata))
-            if isinstance(folder, Path):  # on disk before anything says that the folder is whole
+            if isinstance(folder, Path):  # on disk before the commit marker is
                 writer.flush()
                 os.fsync(writer.fileno())
         files |= dict.fromkeys(group, name)
@@ -112,14 +114,14 @@ def write_tensor_files(folder: UPath, prefix: str, stretches: Iterable[tuple[str
     return files
 
 
-def _file_sized(stretches: Iterable[tuple[str, TensorShard]]) -> Iterator[dict[str, TensorShard]]:
+def _group_into_files(shards: Iterable[tuple[str, TensorShard]]) -> Iterator[dict[str, TensorShard]]:
     group: dict[str, TensorShard] = {}
     size = 0
-    for name, stretch in stretches:
-        if group and size + stretch.values.nbytes > FILE_BYTES:
+    for name, shard in shards:
+        if group and size + shard.values.nbytes > FILE_BYTES:
             yield group
             group, size = {}, 0
-        group[name] = stretch
-        size += stretch.values.nbytes
+        group[name] = shard
+        size += shard.values.nbytes
     if group:
         yield group

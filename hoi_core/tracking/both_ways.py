@@ -1,4 +1,4 @@
-"""Follows masks forwards and backwards from the frames where they are known."""
+"""Propagates masks forwards and backwards from the frames where they are known."""
 
 import os
 import tempfile
@@ -28,33 +28,30 @@ class TrackPrompt:
 def follow_both_ways(
     sam: Sam,
     video: Video,
-    seeds: Iterable[TrackPrompt],
+    prompts: Iterable[TrackPrompt],
     label: str,
     cuts: Sequence[int] = (),
-    rects: Sequence[Rect] | None = None,
-) -> Masks:
-    """A mask for every frame of the video; empty where no seed reaches. Seeds come in order and do not overlap."""
-
-    def masks() -> Iterator[Mask]:
-        frames, done, blank = video.frames(), 0, np.zeros((video.height, video.width), bool)
-        for seed in seeds:
-            yield from (blank for _ in islice(frames, seed.frames.start - done))
-            yield from _follow(sam, islice(frames, len(seed.frames)), seed, label, cuts, rects)
-            done = seed.frames.stop
-        yield from repeat(blank, len(video) - done)
-
-    return Masks.of(masks())
+    rects: list[Rect] | None = None,
+) -> Iterator[Mask]:
+    """Yields a mask for every frame of the video; empty outside the prompts, which come in order and do not overlap."""
+    frames, done, blank = video.frames(), 0, np.zeros((video.height, video.width), bool)
+    for prompt in prompts:
+        yield from (blank for _ in islice(frames, prompt.frames.start - done))
+        yield from _follow(sam, islice(frames, len(prompt.frames)), prompt, label, cuts, rects)
+        done = prompt.frames.stop
+    yield from repeat(blank, len(video) - done)
 
 
 def _follow(
-    sam: Sam, frames: Iterator[Frame], seed: TrackPrompt, label: str, cuts: Sequence[int], rects: Sequence[Rect] | None
+    sam: Sam, frames: Iterator[Frame], prompt: TrackPrompt, label: str, cuts: Sequence[int], rects: list[Rect] | None
 ) -> Iterator[Mask]:
-    anchor, before = seed.anchor, seed.anchor - seed.frames.start
-    # Videos decode forwards only, so the frames before the anchor wait on disk.
+    anchor, before = prompt.anchor, prompt.anchor - prompt.frames.start
+    # Videos decode forwards only, so the frames before the anchor are spooled to disk.
     with tempfile.TemporaryFile() as spool:
-        sizes = [spool.write(_compress(frame)) for frame in islice(frames, before)]
+        jpegs = (cv2.imencode(".jpg", frame, [cv2.IMWRITE_JPEG_QUALITY, 97])[1] for frame in islice(frames, before))
+        sizes = [spool.write(jpeg.tobytes()) for jpeg in jpegs]
         anchor_frame = next(frames)
-        start = seed.outline(anchor_frame)
+        start = prompt.outline(anchor_frame)
 
         def earlier() -> Iterator[Frame]:
             for size in reversed(sizes):
@@ -66,12 +63,8 @@ def _follow(
         cuts_ahead = {cut - anchor for cut in cuts if cut > anchor}
         backwards = sam.follow(chain([anchor_frame], earlier()), start, cuts_behind, rects and rects[anchor::-1])
         forwards = sam.follow(chain([anchor_frame], frames), start, cuts_ahead, rects and rects[anchor:])
-        found = progress(chain(islice(backwards, 1, None) if before else (), forwards), len(seed.frames), label)
+        masks = chain(islice(backwards, 1, None), forwards) if before else forwards
+        found = progress(masks, len(prompt.frames), label)
         behind = Masks.of(islice(found, before))
         yield from (behind[index] for index in reversed(range(before)))
         yield from found
-
-
-def _compress(frame: Frame) -> bytes:
-    jpeg: bytes = cv2.imencode(".jpg", frame, [cv2.IMWRITE_JPEG_QUALITY, 97])[1].tobytes()
-    return jpeg

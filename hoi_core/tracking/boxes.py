@@ -1,7 +1,7 @@
-"""Steady oriented boxes from masks.
+"""Fits temporally smooth oriented boxes to masks.
 
 A mask's smallest rectangle jumps: its angle is only defined up to a quarter turn, a round object has none, and
-fingers or the frame's edge eat into its sides. So each quantity is fitted over time, trusting clear frames most.
+fingers or the frame's edge eat into its sides. So each quantity is fitted over time, weighted by visibility.
 """
 
 from collections.abc import Iterable, Sequence
@@ -25,13 +25,13 @@ TURN_COST = 0.004  # for a degree, against one frame of worst fit at 30 frames a
 @dataclass(frozen=True)
 class _Outline:
     hull: Array  # (P, 2) pixel corners
-    body: Array  # (Q, 2) the same without handles and straps, which say nothing of which way is up
+    body: Array  # (Q, 2) the same without handles and straps, which do not show which way is up
     area: float
     on_edge: Array  # (P,) bool: cut off by the frame
 
 
 def fit_boxes(masks: Iterable[Mask], fps: float, cuts: Sequence[int] = ()) -> BoxTrack:
-    """At the start of each appearance the box's `height` is the side nearest to upright; it turns on from there."""
+    """Fits a box to each mask. Each appearance starts with the side nearest to upright as the box's `height`."""
     outlines = [_outline(mask) for mask in masks]
     smoothed, cover = np.full((2, len(outlines), 5), np.nan)
     visibility = np.zeros(len(outlines))
@@ -61,24 +61,23 @@ def _hull(mask: Mask) -> Array:
     contours, _ = cv2.findContours(mask.astype(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
     pixels = cv2.convexHull(np.concatenate(contours))
     corners = (pixels + np.array([(0, 0), (1, 0), (0, 1), (1, 1)], np.int32)).reshape(-1, 2)
-    hull: Array = cv2.convexHull(corners)[:, 0].astype(float)
-    return hull
+    return cv2.convexHull(corners)[:, 0].astype(float)
 
 
 def _fit(outlines: list[_Outline], frames: Array, fps: float) -> tuple[Boxes, Boxes, Array]:
     areas = np.array([outline.area for outline in outlines])
     whole_areas = ndimage.grey_closing(areas, size=round(OCCLUSION_SECONDS * fps) | 1, mode="reflect")
-    is_cut = np.array([outline.on_edge.any() for outline in outlines])
-    trust = (areas / whole_areas) ** 6 * np.where(is_cut, 0.05, 1)
+    is_clipped = np.array([outline.on_edge.any() for outline in outlines])
+    confidence = (areas / whole_areas) ** 6 * np.where(is_clipped, 0.05, 1)
 
-    angles = _smooth(_angles(outlines, trust * 30 / fps), np.sqrt(trust), frames, 0.08 * fps)
+    angles = _smooth(_angles(outlines, confidence * 30 / fps), np.sqrt(confidence), frames, 0.08 * fps)
     local = [rotate_points(outline.hull, -angle) for outline, angle in zip(outlines, angles, strict=True)]
     low, high = np.array([p.min(axis=0) for p in local]), np.array([p.max(axis=0) for p in local])  # (N, 2)
-    sizes = np.exp(_smooth(np.log(high - low), trust, frames, 0.2 * fps))
+    sizes = np.exp(_smooth(np.log(high - low), confidence, frames, 0.2 * fps))
 
     # What is hidden could lie on either side, except that the frame's edge says which.
     hidden = np.maximum(sizes - (high - low), 0)
-    towards_edge = np.array([_side_of_cut(p, o.on_edge) for p, o in zip(local, outlines, strict=True)])
+    towards_edge = np.array([_clipped_side(p, o.on_edge) for p, o in zip(local, outlines, strict=True)])
     middle = (low + high) / 2
     certainty = 1 / (1 + (15 * (hidden / sizes).max(axis=1)) ** 4)
     centres = _smooth(rotate_points(middle + towards_edge * hidden / 2, angles), certainty, frames, 0.04 * fps)
@@ -90,11 +89,11 @@ def _fit(outlines: list[_Outline], frames: Array, fps: float) -> tuple[Boxes, Bo
     needed = np.maximum(2 * np.maximum(high - local_centres, local_centres - low), sizes)
     growth = ndimage.uniform_filter1d(ndimage.maximum_filter1d(needed - sizes, 5, axis=0), 5, axis=0)
     cover = np.maximum(sizes + growth, needed)
-    visibility = areas / sizes.prod(axis=1) * trust
+    visibility = areas / sizes.prod(axis=1) * confidence
     return np.column_stack([centres, sizes, angles]), np.column_stack([centres, cover, angles]), visibility
 
 
-def _angles(outlines: list[_Outline], trust: Array) -> Array:
+def _angles(outlines: list[_Outline], confidence: Array) -> Array:
     """The unwrapped path of angles that best trades tight boxes against turning (Viterbi)."""
     degrees = np.arange(QUARTER)
     steps = (degrees[:, None] - degrees + 45) % QUARTER - 45  # (to, from)
@@ -105,21 +104,21 @@ def _angles(outlines: list[_Outline], trust: Array) -> Array:
     for index, outline in enumerate(outlines):
         box_areas = np.ptp(rotate_points(outline.body[:, None], -np.radians(degrees)), axis=0).prod(axis=1)  # (90,)
         misfit = box_areas / box_areas.min() - 1
-        # Every box fits a round outline about equally, so such a frame has no say.
+        # Every box fits a round outline about equally, so such a frame gets no weight.
         angularity[index] = misfit.max()
-        say = np.clip((angularity[index] - 0.08) / 0.2, 0, 1) * trust[index]
+        weight = np.clip((angularity[index] - 0.08) / 0.2, 0, 1) * confidence[index]
         options = total + turning
         came_from[index] = options.argmin(axis=1)
-        total = options.min(axis=1) + say * misfit / max(misfit.max(), 1e-9)
+        total = options.min(axis=1) + weight * misfit / max(misfit.max(), 1e-9)
     path = [int(total.argmin())]
     for choices in came_from[:0:-1]:
         path.append(int(choices[path[-1]]))
     angles: Array = np.radians(np.unwrap(steps[path[::-1], 0], period=QUARTER))
-    # A ball's only straight side is the hand's bite: that shows how it turns, but not which way is up.
+    # A ball's only straight side is where the hand occludes it: that shows how it turns, but not which way is up.
     return angles - angles[0] if np.median(angularity) < 0.22 else angles
 
 
-def _side_of_cut(points: Array, on_edge: Array) -> Array:
+def _clipped_side(points: Array, on_edge: Array) -> Array:
     """(2,) from -1 to 1: the end of each box axis at which the frame cuts the outline; 0 if it does not."""
     if not on_edge.any():
         return np.zeros(2)

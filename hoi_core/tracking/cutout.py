@@ -15,6 +15,7 @@ from hoi_core.tracking.sam import Prompt, Sam, bounding_rect, full_mask, stabili
 from hoi_core.tracking.target import Box, check_box
 
 WORKING_SIDE = 1536  # larger photos are scaled down to this first
+NO_OBJECT = "found no object in the product photo: give a product box, or a photo with transparency"
 
 
 def given_outline(photo: Image.Image, row: ProductRow) -> Product | None:
@@ -36,21 +37,21 @@ def given_outline(photo: Image.Image, row: ProductRow) -> Product | None:
 
 
 def cut_out(photo: Image.Image, sam: Sam, box: Box | None = None) -> Product:
-    """`box` says which object is meant; without it, the main one is."""
+    """Segments the object in `box` with SAM; without a box, the main object."""
     scale = min(WORKING_SIDE / max(photo.size), 1)
     size = (max(round(photo.width * scale), 1), max(round(photo.height * scale), 1))
     image = np.asarray(photo.convert("RGB").resize(size, Image.Resampling.LANCZOS))
     x0, y0, x1, y1 = (scale * edge for edge in box) if box else bounding_rect(_main_object(image, sam))
-    mask = _solid(sam.segment(image, (x0, y0, x1, y1)))  # a second look, close up, gives finer edges
+    mask = _clean_mask(sam.segment(image, (x0, y0, x1, y1)))  # a second pass, on a crop, gives finer edges
     if not mask.any():
-        raise InputError("found no object in the product photo: give a product box, or a photo with transparency")
+        raise InputError(NO_OBJECT)
     fringe = 0.004 * np.sqrt(mask.sum())  # edge pixels are part background
     alpha = cv2.GaussianBlur(255 * dilate(mask, -1.5 * fringe).astype(np.uint8), (0, 0), max(fringe, 0.5))
     return Product(Image.fromarray(np.dstack([image, alpha])))
 
 
 def _main_object(image: Frame, sam: Sam) -> Mask:
-    """The largest clear-cut object near the middle. Ground, sky and walls run into the photo's border."""
+    """The largest stable mask near the middle. Ground, sky and walls are known by touching the photo's border."""
     height, width = image.shape[:2]
     grid = np.linspace(0.2, 0.8, 6)
     points = [Prompt.point(x * width, y * height) for x in grid for y in grid]
@@ -59,21 +60,20 @@ def _main_object(image: Frame, sam: Sam) -> Mask:
     boxes = [Prompt.box(x * width, y * height, (1 - x) * width, (1 - y) * height) for x in insets for y in insets]
     found = [sam.propose(image, (0, 0, width, height), prompts) for prompts in (points, boxes)]
     logits = np.concatenate([np.concatenate(candidates) for candidates, _ in found])
-    ratings = np.concatenate([ratings.ravel() for _, ratings in found])
+    ious = np.concatenate([ious.ravel() for _, ious in found])
     masks = logits > 0  # (K, h, w)
     on_border = np.concatenate([masks[:, 0], masks[:, -1], masks[:, :, 0], masks[:, :, -1]], axis=1).mean(axis=1)
     offsets = np.linspace(-1, 1, masks.shape[1]) ** 2
     central_area = (masks * np.exp(-2 * (offsets[:, None] + offsets))).mean(axis=(1, 2))
-    scores = ratings**2 * stability(logits) * central_area * np.exp(-((on_border / 0.05) ** 2))
+    scores = ious**2 * stability(logits) * central_area * np.exp(-((on_border / 0.05) ** 2))
     mask = without_specks(full_mask(logits[scores.argmax()], (0, 0, width, height), image.shape), 0.1)
     if mask.mean() < 0.002:
-        raise InputError("found no object in the product photo: give a product box, or a photo with transparency")
+        raise InputError(NO_OBJECT)
     return mask
 
 
-def _solid(mask: Mask) -> Mask:
-    """Without specks or pinholes (labels and highlights); a handle's hole is large enough to stay."""
+def _clean_mask(mask: Mask) -> Mask:
+    """Removes specks and fills pinholes (labels and highlights); a handle's hole is large enough to stay."""
     mask = without_specks(mask)
     _, labels, stats, _ = cv2.connectedComponentsWithStats((~mask).astype(np.uint8))
-    solid: Mask = mask | (stats[:, cv2.CC_STAT_AREA] < 0.015 * mask.sum())[labels]
-    return solid
+    return mask | (stats[:, cv2.CC_STAT_AREA] < 0.015 * mask.sum())[labels]

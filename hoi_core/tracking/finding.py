@@ -1,10 +1,10 @@
-"""What the search for the held object concluded about one shot."""
+"""The result of searching one shot for the held object."""
 
 from pydantic import BaseModel
 
 from hoi_core.tracking.target import Box
 
-LEAST_SCORE = 0.1  # below it nothing counts as held
+MIN_SCORE = 0.1  # below it nothing counts as held
 SURE_SCORE = 0.25  # about the most that contact gives without motion
 RIVAL_SHARE = 0.8  # of the best score
 
@@ -21,11 +21,11 @@ class Finding(BaseModel):
 
     @property
     def held(self) -> Candidate | None:
-        return self.candidates[0] if self.candidates and self.candidates[0].score >= LEAST_SCORE else None
+        return self.candidates[0] if self.candidates and self.candidates[0].score >= MIN_SCORE else None
 
     @property
     def is_doubtful(self) -> bool:
-        """Something is held, but the evidence is weak, or about as strong for something else."""
+        """Whether something is held, but the evidence is weak, or about as strong for something else."""
         if not self.held:
             return False
         has_rival = any(other.score >= RIVAL_SHARE * self.held.score for other in self.candidates[1:])

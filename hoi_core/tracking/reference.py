@@ -13,7 +13,7 @@ FINGER_GAP = 0.4  # of the object's side: narrower notches in its mask are taken
 
 
 def clearest_frame(boxes: BoxTrack, window: range) -> int:
-    """The least hidden frame, from outside `window` unless those show much less of the object.
+    """The least occluded frame, from outside `window` unless those show much less of the object.
 
     It is of the same appearance, since what comes back may be another product.
     """
@@ -24,7 +24,7 @@ def clearest_frame(boxes: BoxTrack, window: range) -> int:
 
 
 def cut_reference(frame: Frame, mask: Mask, box: Boxes) -> Product:
-    """The object upright, with finger-shaped gaps filled: they would tell the model where the fingers go."""
+    """Cuts the object out upright, and inpaints finger-shaped gaps, which would leak where the fingers go."""
     radius = FINGER_GAP * float(side(box))
     pad = int(radius) + 2
     width, height = np.maximum(np.rint(box[2:4]), 2).astype(int).tolist()

@@ -1,8 +1,7 @@
 """SAM 2.1 through transformers, at any input size: masks on one image, and one mask followed through a video."""
 
 import logging
-import threading
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,8 +11,7 @@ import numpy as np
 import torch
 
 from hoi_core.arrays import Array, Frame, Mask
-from hoi_core.errors import ModelError
-from hoi_core.models.loading import quiet
+from hoi_core.models.loading import LOAD_LOCK, from_pretrained, loading
 from hoi_core.recipe import Tracking
 from hoi_core.tracking.target import Box
 
@@ -22,9 +20,8 @@ log = logging.getLogger(__name__)
 Rect = tuple[int, int, int, int]  # x0, y0, x1, y1
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 OUTSIDE, INSIDE, TOP_LEFT, BOTTOM_RIGHT = range(4)  # SAM's point labels
-REMEMBERED = 16  # frames; SAM looks no further back, except at the prompted one
+MEMORY_FRAMES = 16  # SAM looks no further back, except at the prompted one
 CONTEXT = 1.9  # the crop's side over the object's
-LOADING = threading.Lock()  # transformers patches torch while it loads a model, and a service tracks in threads
 
 
 @dataclass(frozen=True)
@@ -47,25 +44,24 @@ def bounding_rect(mask: Mask) -> Rect:
 
 
 def square_around(x: float, y: float, side: float, shape: tuple[int, ...]) -> Rect:
-    """A square near (x, y), moved into the frame and cut to it."""
+    """A square centred near (x, y), shifted into the frame and clipped to it."""
     width, height = min(round(side), shape[1]), min(round(side), shape[0])
     x0 = int(np.clip(x - width / 2, 0, shape[1] - width))
     y0 = int(np.clip(y - height / 2, 0, shape[0] - height))
     return x0, y0, x0 + width, y0 + height
 
 
-def without_specks(mask: Mask, least_share: float = 0.03) -> Mask:
+def without_specks(mask: Mask, min_share: float = 0.03) -> Mask:
     """Drops islands far smaller than the mask: one stray pixel would stretch the box."""
     _, labels, stats, _ = cv2.connectedComponentsWithStats(mask.astype(np.uint8))
-    keep = stats[:, cv2.CC_STAT_AREA] >= least_share * mask.sum()
+    keep = stats[:, cv2.CC_STAT_AREA] >= min_share * mask.sum()
     keep[0] = False
     return keep[labels]
 
 
 def stability(logits: Array) -> Array:
-    """(K, h, w) -> (K,): near 1 where a mask hardly depends on the threshold."""
-    ratio: Array = (logits > 1).sum(axis=(1, 2)) / np.maximum((logits > -1).sum(axis=(1, 2)), 1)
-    return ratio
+    """SAM's stability score, (K, h, w) -> (K,): near 1 where a mask hardly depends on the threshold."""
+    return (logits > 1).sum(axis=(1, 2)) / np.maximum((logits > -1).sum(axis=(1, 2)), 1)
 
 
 def full_mask(logits: Array, rect: Rect, shape: tuple[int, ...]) -> Mask:
@@ -77,15 +73,15 @@ def full_mask(logits: Array, rect: Rect, shape: tuple[int, ...]) -> Mask:
 
 
 class Sam:
-    """Loads its weights on first use, so that given masks and cached tracks need no download."""
+    """Segments and tracks with SAM 2.1. It loads lazily, so that given masks and cached tracks need no download."""
 
     def __init__(self, settings: Tracking, device: torch.device) -> None:
         self.name, self.device = settings.model, device
         self.size = settings.size or (1024 if self.device.type == "cuda" else 384)
 
     def propose(self, image: Frame, rect: Rect, prompts: list[Prompt]) -> tuple[Array, Array]:
-        """Three masks for each prompt (all of one length): logits (P, 3, h, w) over `rect`, and ratings (P, 3)."""
-        model, logits, ratings = self._image_model, [], []
+        """Three masks for each prompt (all of one length): logits (P, 3, h, w) over `rect`, and IoU scores (P, 3)."""
+        model, logits, ious = self._image_model, [], []
         size = model.config.prompt_encoder_config.image_size
         with torch.inference_mode(), self._autocast():
             embeddings = model.get_image_embeddings(self._pixels(image, rect, size)[None])
@@ -93,35 +89,35 @@ class Sam:
                 points, labels = self._points(prompts[first : first + 16], rect, size)
                 output = model(image_embeddings=embeddings, input_points=points, input_labels=labels)
                 logits.append(output.pred_masks[0].float().cpu().numpy())
-                ratings.append(output.iou_scores[0].float().cpu().numpy())
-        return np.concatenate(logits), np.concatenate(ratings)
+                ious.append(output.iou_scores[0].float().cpu().numpy())
+        return np.concatenate(logits), np.concatenate(ious)
 
     def segment(self, image: Frame, box: Box) -> Mask:
-        """The object in `box`, seen close up."""
+        """Segments the object in `box`, on a crop around it."""
         x0, y0, x1, y1 = box
         rect = square_around((x0 + x1) / 2, (y0 + y1) / 2, 1.5 * max(x1 - x0, y1 - y0) + 16, image.shape)
-        logits, ratings = self.propose(image, rect, [Prompt.box(*box)])
+        logits, ious = self.propose(image, rect, [Prompt.box(*box)])
         # Of about equally good masks the largest is the whole: the mug with its handle.
-        good = logits[0][ratings[0] >= ratings[0].max() - 0.04]
+        good = logits[0][ious[0] >= ious[0].max() - 0.04]
         return without_specks(full_mask(good[(good > 0).sum(axis=(1, 2)).argmax()], rect, image.shape), 0.005)
 
     def segment_at(self, image: Frame, x: float, y: float) -> Mask:
-        """The whole object under a point. SAM rates a logo or a label higher, so the largest clear-cut mask wins."""
+        """The whole object under a point. SAM scores a logo or a label higher, so the largest stable mask wins."""
         height, width = image.shape[:2]
         rect, step = (0, 0, width, height), 0.02 * min(height, width)
         nearby = [Prompt.point(x + dx, y + dy) for dx in (0, -step, step) for dy in (0, -step, step)]
         logits = np.concatenate(self.propose(image, rect, nearby)[0])  # (27, h, w)
         holds_point = logits[:, int(y / height * logits.shape[1]), int(x / width * logits.shape[2])] > 0
         stabilities = stability(logits)
-        is_clear = stabilities >= min(0.85, stabilities[:3].max())
-        best = logits[((logits > 0).sum(axis=(1, 2)) * holds_point * is_clear).argmax()]
+        is_stable = stabilities >= min(0.85, stabilities[:3].max())
+        best = logits[((logits > 0).sum(axis=(1, 2)) * holds_point * is_stable).argmax()]
         mask = without_specks(full_mask(best, rect, image.shape))
         return self.segment(image, bounding_rect(mask)) if mask.any() else mask
 
     def follow(
-        self, frames: Iterable[Frame], start: Mask, cuts: Container[int] = (), rects: Iterable[Rect] | None = None
+        self, frames: Iterable[Frame], start: Mask, cuts: Container[int] = (), rects: Sequence[Rect] | None = None
     ) -> Iterator[Mask]:
-        """The mask on every frame, given the one on the first. After each of `cuts` the object is sought anew.
+        """Propagates the mask `start` from the first frame. After each of `cuts` the object is sought anew.
 
         SAM sees a crop that travels with the object (or `rects`), so that a small input size still gives fine edges.
         """
@@ -131,13 +127,12 @@ class Sam:
             inference_device=self.device, inference_state_device=self.device, dtype=torch.float32
         )
         slot = session.obj_id_to_idx(0)
-        given = None if rects is None else iter(rects)
-        camera = _Camera(start, self.size)
+        cropper = _CropTracker(start, self.size)
         for index, frame in enumerate(frames):
             if index in cuts:
-                camera.side = max(frame.shape)
+                cropper.side = max(frame.shape)
                 session.output_dict_per_obj[slot]["non_cond_frame_outputs"].clear()
-            rect = camera.rect(frame.shape) if given is None else next(given)
+            rect = cropper.rect(frame.shape) if rects is None else rects[index]
             if index == 0:
                 crop = start[rect[1] : rect[3], rect[0] : rect[2]].astype(np.float32)
                 small = cv2.resize(crop, (self.size, self.size), interpolation=cv2.INTER_AREA) > 0.5
@@ -147,10 +142,10 @@ class Sam:
                 output = self._video_model(session, frame_idx=index, frame=self._pixels(frame, rect, self.size))
             logits = output.pred_masks[0, 0].float().cpu().numpy()
             mask = without_specks(full_mask(logits, rect, frame.shape), 0.005) if index else start
-            camera.see(mask)
+            cropper.update(mask)
             # The session would otherwise keep every frame and its memory.
             session.processed_frames.pop(index)
-            session.output_dict_per_obj[slot]["non_cond_frame_outputs"].pop(index - REMEMBERED, None)
+            session.output_dict_per_obj[slot]["non_cond_frame_outputs"].pop(index - MEMORY_FRAMES, None)
             yield mask
 
     def _pixels(self, image: Frame, rect: Rect, size: int) -> torch.Tensor:
@@ -167,54 +162,43 @@ class Sam:
         return torch.tensor(points[None], dtype=torch.float32, device=self.device), labels
 
     def _autocast(self) -> torch.autocast:
-        """bfloat16 halves the time where the hardware has it, and multiplies it where it is emulated."""
+        """Autocasts to bfloat16 where it is native: that halves the time, while emulation multiplies it."""
         native = self.device.type == "cuda" or bool(torch.cpu.get_capabilities().get("avx512_bf16"))
         return torch.autocast(self.device.type, torch.bfloat16, enabled=native)
 
     @cached_property
     def _video_model(self) -> Any:
-        with LOADING:
-            return self._load("Sam2VideoModel", self.size)
+        return self._load("Sam2VideoModel", self.size)
 
     @cached_property
     def _image_model(self) -> Any:
-        with LOADING:
-            return self._load("Sam2Model", max(self.size, 512))  # a handful of images, so the size costs little
+        return self._load("Sam2Model", max(self.size, 512))  # a handful of images, so the size costs little
 
     def _load(self, class_name: str, size: int) -> Any:
-        import transformers
-
-        model_class = getattr(transformers, class_name)
-        quiet(transformers)
+        what = f"tracking.model {self.name}"
         log.debug("loading %s at %d px", self.name, size)
-        try:
+        with LOAD_LOCK, loading(what):
+            import transformers
+
+            model_class = getattr(transformers, class_name)
             config = model_class.config_class.from_pretrained(self.name)
             config.image_size = config.prompt_encoder_config.image_size = size
             config.vision_config.backbone_feature_sizes = [[size // stride] * 2 for stride in (4, 8, 16)]
             config.memory_attention_rope_feat_sizes = [size // 16] * 2
-            model, report = model_class.from_pretrained(
-                self.name, config=config, use_safetensors=True, output_loading_info=True
-            )
-        except (OSError, ValueError) as error:
-            raise ModelError(f"cannot load tracking.model {self.name}: {str(error).splitlines()[0]}") from error
-        if report["missing_keys"]:
-            raise ModelError(
-                f"tracking.model {self.name} is not SAM 2.1: {len(report['missing_keys'])} weights missing"
-            )
-        return model.to(self.device).eval()
+            return from_pretrained(model_class, self.name, what, config=config).to(self.device)
 
 
-class _Camera:
+class _CropTracker:
     """Keeps a crop on the object. It widens at once, narrows slowly, and opens up while the object is lost."""
 
-    def __init__(self, start: Mask, least_side: int) -> None:
-        self.least_side, self.x, self.y, self.side = least_side, 0.0, 0.0, 0.0
-        self.see(start)
+    def __init__(self, start: Mask, min_side: int) -> None:
+        self.min_side, self.x, self.y, self.side = min_side, 0.0, 0.0, 0.0
+        self.update(start)
 
     def rect(self, shape: tuple[int, ...]) -> Rect:
-        return square_around(self.x, self.y, max(self.side, self.least_side), shape)
+        return square_around(self.x, self.y, max(self.side, self.min_side), shape)
 
-    def see(self, mask: Mask) -> None:
+    def update(self, mask: Mask) -> None:
         if mask.any():
             x0, y0, x1, y1 = bounding_rect(mask)
             self.x, self.y = (x0 + x1) / 2, (y0 + y1) / 2

@@ -28,9 +28,8 @@ class Target:
     def __post_init__(self) -> None:
         given = [name for name in ("box", "point", "mask", "text") if getattr(self, name) is not None]
         if len(given) > 1:
-            raise InputError(
-                f"say which object is held with one of box, point, mask and text, not {' and '.join(given)}"
-            )
+            listed = " and ".join(given)
+            raise InputError(f"say which object is held with one of box, point, mask and text, not {listed}")
 
     @classmethod
     def of(cls, row: VideoRow) -> "Target":
@@ -49,16 +48,16 @@ class Target:
         if self.box:
             check_box(self.box, size, "box", "frame")
         if self.point and not (0 <= self.point[0] < size[0] and 0 <= self.point[1] < size[1]):
-            raise InputError(f"point {_spelled(self.point)} is outside the {size[0]}x{size[1]} frame")
+            raise InputError(f"point {_comma_separated(self.point)} is outside the {size[0]}x{size[1]} frame")
 
 
 def check_box(box: Box, size: tuple[int, int], name: str, picture: str) -> None:
     x0, y0, x1, y1 = box
     if not (x0 < x1 and y0 < y1):
-        raise InputError(f"{name} {_spelled(box)} is empty: it is X0,Y0,X1,Y1 with X0 < X1 and Y0 < Y1")
+        raise InputError(f"{name} {_comma_separated(box)} is empty: it is X0,Y0,X1,Y1 with X0 < X1 and Y0 < Y1")
     if x0 < 0 or y0 < 0 or x1 > size[0] or y1 > size[1]:
-        raise InputError(f"{name} {_spelled(box)} reaches outside the {size[0]}x{size[1]} {picture}")
+        raise InputError(f"{name} {_comma_separated(box)} reaches outside the {size[0]}x{size[1]} {picture}")
 
 
-def _spelled(numbers: tuple[float, ...]) -> str:
+def _comma_separated(numbers: tuple[float, ...]) -> str:
     return ",".join(f"{number:g}" for number in numbers)

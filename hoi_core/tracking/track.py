@@ -18,7 +18,7 @@ from hoi_core.tracking.faces import Sighting, steady_faces
 from hoi_core.tracking.finding import Finding
 
 VERSION = 1
-ROW_GROUP = 256  # frames, so that a stretch of a long track is read alone
+ROW_GROUP = 256  # frames, so that a part of a long track is read alone
 
 
 class Notes(BaseModel):
@@ -28,7 +28,7 @@ class Notes(BaseModel):
     findings: list[Finding] = []  # one a shot, if a detector chose the object
 
     def within(self, frames: range) -> "Notes":
-        """As if the video had only `frames`."""
+        """The notes of a video trimmed to `frames`."""
         cuts = tuple(cut - frames.start for cut in self.cuts if cut in frames[1:])
         faces = [seen._replace(frame=seen.frame - frames.start) for seen in self.faces if seen.frame in frames]
         return self.model_copy(update={"cuts": cuts, "faces": faces})
@@ -46,16 +46,14 @@ class Track:
 
     @property
     def faces(self) -> Array:
-        """(N, F, 4)"""
+        """(N, F, 4) the faces' rectangles on every frame."""
         return steady_faces(self.notes.faces, len(self.masks), self.notes.fps, self.notes.cuts)
 
     def save(self, cache: UPath) -> None:
         metadata = {"version": str(VERSION), "notes": self.notes.model_dump_json()}
         schema = pa.schema([("png", pa.large_binary())], metadata=metadata)
-        with (
-            atomic_write(track_path(cache, self.key)) as partial,
-            pq.ParquetWriter(partial, schema, write_statistics=False) as writer,
-        ):
+        path = track_path(cache, self.key)
+        with atomic_write(path) as partial, pq.ParquetWriter(partial, schema, write_statistics=False) as writer:
             for first in range(0, len(self.masks), ROW_GROUP):
                 pngs = [self.masks.png(index) for index in range(len(self.masks))[first : first + ROW_GROUP]]
                 writer.write_table(pa.table([pngs], schema=schema))
@@ -67,31 +65,30 @@ class Track:
             metadata = file.schema_arrow.metadata
             check_version(int(metadata[b"version"]), VERSION, f"track {track_path(cache, key)}")
             frames = frames or range(file.metadata.num_rows)
-            masks = Masks(
-                png
-                for group in range(frames[0] // ROW_GROUP, frames[-1] // ROW_GROUP + 1)
-                for index, png in enumerate(
-                    file.read_row_group(group, use_threads=False)["png"].to_pylist(), group * ROW_GROUP
-                )
-                if index in frames
-            )
+            groups = range(frames[0] // ROW_GROUP, frames[-1] // ROW_GROUP + 1)
+            pngs = (png for group in groups for png in _read_pngs(file, group))
+            masks = Masks(png for index, png in enumerate(pngs, groups[0] * ROW_GROUP) if index in frames)
         return cls(key, masks, Notes(**json.loads(metadata[b"notes"])).within(frames))
 
 
 class StoredMasks:
-    """A stored track's masks, read a stretch at a time."""
+    """Random access to a stored track's masks, with the last row group cached."""
 
     def __init__(self, cache: UPath, key: str) -> None:
         self._path = track_path(cache, key)
-        self._held: tuple[int, Masks | None] = (-1, None)
+        self._cached: tuple[int, Masks | None] = (-1, None)
 
     def __getitem__(self, index: int) -> Mask:
-        group, masks = self._held
+        group, masks = self._cached
         if masks is None or group != index // ROW_GROUP:
             with self._path.open("rb") as reader:
-                table = pq.ParquetFile(reader).read_row_group(index // ROW_GROUP, use_threads=False)
-            self._held = (index // ROW_GROUP, masks := Masks(table["png"].to_pylist()))
+                masks = Masks(_read_pngs(pq.ParquetFile(reader), index // ROW_GROUP))
+            self._cached = (index // ROW_GROUP, masks)
         return masks[index % ROW_GROUP]
+
+
+def _read_pngs(file: pq.ParquetFile, group: int) -> list[bytes]:
+    return file.read_row_group(group, use_threads=False)["png"].to_pylist()
 
 
 def track_path(cache: UPath, key: str) -> UPath:

@@ -1,4 +1,4 @@
-"""Tracks, cached by the video's content and everything else that they depend on."""
+"""Tracks the held object, and caches the result by the video's content and every setting that affects it."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -33,20 +33,17 @@ class Tracker:
         self.finder = Finder(settings, self.sam, device)
 
     def key(self, video_digest: str, start: float, end: float | None, target: Target) -> str:
-        """Names a track without decoding anything. The device does not count, so GPUs use what a draft showed."""
+        """A track's cache key, found without decoding. The device is left out, so GPUs reuse what a draft showed."""
         if target.mask:
             return fingerprint(video_digest, float(start), end, masks_digest(target.mask))
-        how: list[object] = [target.box, target.point, target.at, self.settings.model, self.settings.size]
+        settings = self.settings
+        how: list[object] = [target.box, target.point, target.at, settings.model, settings.size]
         if target.needs_detector:
-            how += [
-                self.settings.detector,
-                self.settings.looks,
-                target.text and (target.text, self.settings.text_detector),
-            ]
+            how += [settings.detector, settings.looks, target.text and (target.text, settings.text_detector)]
         return fingerprint(video_digest, float(start), end, how)
 
     def track(self, video: Video, target: Target, review: Review = lambda findings: None) -> Track:
-        """`review` sees what a detector chose before it is followed, and may refuse it by raising."""
+        """Loads the cached track or makes it. `review` sees a detector's choice first, and may refuse it by raising."""
         key = self.key(remembered_digest(video.path, "video", self.cache), video.start, video.end, target)
         if not track_path(self.cache, key).exists():
             return self.follow(video, target, key, find_cuts(video), review)
@@ -67,13 +64,13 @@ class Tracker:
                 raise InputError(f"mask {target.mask} is empty on every frame")
         else:
             if target.needs_detector:
-                findings, seeds = self._detected(video, target, cuts)
+                findings, prompts = self._detect(video, target, cuts)
                 review(findings)
             else:
                 anchor = 0 if target.at is None else video.frame_at(target.at)
-                seeds = [TrackPrompt(range(len(video)), anchor, partial(self._outline, video, target))]
-            masks = follow_both_ways(self.sam, video, seeds, "tracking the object", cuts)
-            masks = drop_id_switches(video, masks, cuts, [seed.anchor for seed in seeds])
+                prompts = [TrackPrompt(range(len(video)), anchor, partial(self._outline, video, target))]
+            masks = Masks.of(follow_both_ways(self.sam, video, prompts, "tracking the object", cuts))
+            masks = drop_id_switches(video, masks, cuts, [prompt.anchor for prompt in prompts])
         faces = find_faces(video, cuts) if any(mask.any() for mask in masks) else []
         track = Track(key, masks, Notes(fps=video.timeline.fps, cuts=tuple(cuts), faces=faces, findings=findings))
         track.save(self.cache)
@@ -89,8 +86,8 @@ class Tracker:
             Track(key, masks, Notes(fps=track.notes.fps)).save(self.cache)
         return Track.load(self.cache, key).masks
 
-    def _detected(self, video: Video, target: Target, cuts: Sequence[int]) -> tuple[list[Finding], list[TrackPrompt]]:
-        """Each shot has an object of its own, unless `at` names one frame, whose object is followed everywhere."""
+    def _detect(self, video: Video, target: Target, cuts: Sequence[int]) -> tuple[list[Finding], list[TrackPrompt]]:
+        """Detects the object of each shot; or, if `at` names a frame, that frame's object for the whole video."""
         spans = shots = shots_of(len(video), cuts)
         only = None if target.at is None else video.frame_at(target.at)
         if only is not None:
