@@ -35,13 +35,15 @@ def resized(boxes: Boxes, sizes: Array) -> Boxes:
 
 
 def runs(flags: Array, cuts: Sequence[int] = ()) -> list[range]:
-    """The stretches of consecutive true values. A new one also begins at each of `cuts`."""
+    """The runs of consecutive true values. A new one also begins at each of `cuts`."""
     changes = np.flatnonzero(np.diff(flags.astype(np.int8), prepend=0, append=0)).tolist()
     return [range(start, stop) for start, stop in pairwise(sorted({*changes, *cuts})) if flags[start]]
 
 
 @dataclass(frozen=True)
 class BoxTrack:
+    """The held object's oriented box on each of N frames."""
+
     smoothed: Boxes  # (N, 5) the object as it probably is, hidden parts included
     cover: Boxes  # (N, 5) the same, grown smoothly until it holds every pixel of the mask
     visibility: Array  # (N,) higher where less of the object is hidden; 0 without it
@@ -53,5 +55,5 @@ class BoxTrack:
 
     @property
     def appearances(self) -> list[range]:
-        """The stretches of frames that show the object without a break or a cut."""
+        """The runs of frames that show the object without a break or a cut."""
         return runs(self.present, self.cuts)

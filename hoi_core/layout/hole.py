@@ -12,9 +12,14 @@ from hoi_core.layout.geometry import corners, resized, rotate_points, side
 from hoi_core.layout.view import View
 from hoi_core.recipe import Hole
 
+SQRT2 = np.sqrt(2)  # the ellipse through a box's corners has axes this much longer than its sides
+RIM = 0.2  # of the feather: the soft edge where an object's box overlaps what is kept
+
 
 @dataclass(frozen=True)
 class Keep:
+    """What the hole must leave alone: faces, and a user's mask."""
+
     faces: Array  # (N, F, 4) x0, y0, x1, y1; NaN where a frame has fewer than F
     mask_on: Callable[[int], Mask] | None = None
 
@@ -28,10 +33,6 @@ class Keep:
         if self.mask_on and (kept := self.mask_on(frame)[np.ix_(y.astype(int), x.astype(int))]).any():
             distances.append(distance_transform_edt(~kept, sampling=pixel[::-1]))
         return np.minimum.reduce(distances) if distances else None
-
-
-SQRT2 = np.sqrt(2)  # the ellipse through a box's corners has axes this much longer than its sides
-RIM = 0.2  # of the feather: the soft edge where an object's box overlaps what is kept
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Holes:
         return View.native(x0, y0, x1 - x0, y1 - y0).within(self.shape)
 
     def weights(self, frame: int, view: View) -> Array:
-        """(h, w) float32 on the view's pixels; 1 = generate."""
+        """Rasterises the hole as (h, w) float32 on the view's pixels; 1 = generate."""
         # Past the frame's edge a view repeats the last pixels, so the hole must repeat with them.
         x = (view.x + (np.arange(view.size[0]) + 0.5) * view.pixel[0]).clip(0.5, self.shape[1] - 0.5)
         y = (view.y + (np.arange(view.size[1]) + 0.5) * view.pixel[1]).clip(0.5, self.shape[0] - 0.5)
@@ -68,7 +69,7 @@ class Holes:
         weights = np.zeros(view.size[::-1], np.float32)
         feather = float(self.feather[frame])
         for ellipse in self.ellipses[frame]:
-            (u, v), (a, b) = _along_axes(ellipse, x, y), (ellipse[2:4] / 2 + blur).tolist()
+            (u, v), (a, b) = _to_box_coordinates(ellipse, x, y), (ellipse[2:4] / 2 + blur).tolist()
             past_inner = np.maximum(np.hypot(u / a, v / b) - 1, 0)
             before_outer = np.maximum(1 - np.hypot(u / (a + feather), v / (b + feather)), 0)
             ramp = before_outer / (before_outer + past_inner)
@@ -77,13 +78,13 @@ class Holes:
             return weights
         may_change = (from_kept / feather).clip(0, 1)
         for box in self.objects[frame]:
-            (u, v), (a, b) = _along_axes(box, x, y), (box[2:4] / 2 + blur).tolist()
+            (u, v), (a, b) = _to_box_coordinates(box, x, y), (box[2:4] / 2 + blur).tolist()
             past_box = np.maximum(np.abs(u) - a, np.abs(v) - b)
             may_change = np.maximum(may_change, (1 - past_box / (RIM * feather)).clip(0, 1))
         return weights * may_change.astype(np.float32)
 
 
-def _along_axes(box: Boxes, x: Array, y: Array) -> tuple[Array, Array]:
+def _to_box_coordinates(box: Boxes, x: Array, y: Array) -> tuple[Array, Array]:
     """Two (h, w) float32 arrays: the grid of `x` (w,) and `y` (h,) in the box's own coordinates."""
     dx, dy = (x - box[0]).astype(np.float32)[None], (y - box[1]).astype(np.float32)[:, None]
     cos, sin = float(np.cos(box[4])), float(np.sin(box[4]))
@@ -96,7 +97,7 @@ def margin(boxes: Boxes, settings: Hole) -> Array:
 
 
 def plan_holes(old: Boxes, product: Boxes, shape: tuple[int, ...], settings: Hole, keep: Keep | None = None) -> Holes:
-    """Holes with weight 1 on the whole of both boxes."""
+    """Plans holes with weight 1 on the whole of both boxes."""
     padded = [resized(boxes, boxes[:, 2:4] + 2 * margin(boxes, settings)[:, None]) for boxes in (old, product)]
     around_old, around_product = (resized(boxes, SQRT2 * boxes[:, 2:4]) for boxes in padded)
     if settings.kind == "union":

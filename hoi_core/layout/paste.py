@@ -1,4 +1,4 @@
-"""Pasting a rendered patch back into the source frame."""
+"""Pastes a rendered crop back into the source frame."""
 
 import numpy as np
 

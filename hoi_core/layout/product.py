@@ -19,7 +19,7 @@ class Product:
 
     def __init__(self, image: Image.Image) -> None:
         # Faint alpha is a shadow or dust from a background remover; it would shrink the product in its box.
-        outline = image.getchannel("A").point(lambda alpha: 255 * (alpha > 32)).getbbox()
+        outline = image.getchannel("A").point(lambda alpha: 255 if alpha > 32 else 0).getbbox()
         if outline is None:
             raise InputError("the product photo is fully transparent")
         self.image = image.crop(outline)
@@ -41,12 +41,11 @@ class Product:
         return np.asarray(drawn, np.float32) / 255
 
     def _sprite(self, height: float) -> Image.Image:
-        """The product at about `height`: an affine warp would alias when shrinking, and bleed when enlarging."""
+        """The cached mipmap nearest above `height`: an affine warp would alias when shrinking, bleed when enlarging."""
         level = math.ceil(4 * math.log2(min(max(height, 1), TALLEST)))
         if level not in self._scaled:
             rows = round(2 ** (level / 4))
-            scaled = self.image.convert("RGBa").resize(
-                (max(round(rows * self.aspect), 1), rows), Image.Resampling.LANCZOS
-            )
+            columns = max(round(rows * self.aspect), 1)
+            scaled = self.image.convert("RGBa").resize((columns, rows), Image.Resampling.LANCZOS)
             self._scaled[level] = ImageOps.expand(scaled, BORDER, fill=0)
         return self._scaled[level]

@@ -57,15 +57,15 @@ def resize(image: Frame, size: tuple[int, int], method: Image.Resampling) -> Fra
 
 
 def chain_windows(frames: range, length: int) -> list[range]:
-    """Windows that share a frame: the last of one opens the next. Only the final one may be short."""
+    """Splits `frames` into windows that overlap by one frame. Only the final one may be short."""
     starts = range(frames.start, max(frames.stop - 1, frames.start + 1), length - 1)
     return [range(start, min(start + length, frames.stop)) for start in starts]
 
 
 def plan_views(bounds: Array, windows: list[range], shape: tuple[int, ...], settings: Views) -> list[View]:
     """One view for each of the adjoining `windows`, all at one scale. `bounds` is `Holes.bounds`."""
-    low, high = _wanted(bounds, windows, shape, settings)
-    buckets, scale = _snapped(high - low, shape, settings)
+    low, high = _needed_rects(bounds, windows, shape, settings)
+    buckets, scale = _snap_to_buckets(high - low, shape, settings)
     extents = np.ceil(buckets / scale - 1e-6).astype(int)
     room = np.array([shape[1], shape[0]]) - extents  # negative where the view is larger than the frame
     corners = np.clip((low + high - extents) // 2, np.minimum(room, 0), np.maximum(room, 0)).astype(int)
@@ -74,24 +74,24 @@ def plan_views(bounds: Array, windows: list[range], shape: tuple[int, ...], sett
 
 def plan_buckets(bounds: Array, windows: list[range], shape: tuple[int, ...], settings: Views) -> Array:
     """(windows, 2) the sizes of `plan_views`' views, quickly enough for a whole catalog."""
-    low, high = _wanted(bounds, windows, shape, settings)
-    return _snapped(high - low, shape, settings)[0]
+    low, high = _needed_rects(bounds, windows, shape, settings)
+    return _snap_to_buckets(high - low, shape, settings)[0]
 
 
-def _wanted(bounds: Array, windows: list[range], shape: tuple[int, ...], settings: Views) -> tuple[Array, Array]:
+def _needed_rects(bounds: Array, windows: list[range], shape: tuple[int, ...], settings: Views) -> tuple[Array, Array]:
     """Two (windows, 2): the corners of what each view must show."""
     frame_size = np.array([shape[1], shape[0]])
     if not settings.crop:
         return np.zeros((len(windows), 2)), np.tile(frame_size, (len(windows), 1))
     firsts, lasts = np.array([window.start for window in windows]), [window.stop - 1 for window in windows]
-    own = bounds[firsts[0] : lasts[-1] + 1]
-    low = np.minimum(np.minimum.reduceat(own[:, :2], firsts - firsts[0]), bounds[lasts, :2])
-    high = np.maximum(np.maximum.reduceat(own[:, 2:], firsts - firsts[0]), bounds[lasts, 2:])
+    covered = bounds[firsts[0] : lasts[-1] + 1]
+    low = np.minimum(np.minimum.reduceat(covered[:, :2], firsts - firsts[0]), bounds[lasts, :2])
+    high = np.maximum(np.maximum.reduceat(covered[:, 2:], firsts - firsts[0]), bounds[lasts, 2:])
     margin = settings.margin * np.sqrt((high - low).prod(axis=1, keepdims=True))
     return np.floor(low - margin).clip(0, frame_size), np.ceil(high + margin).clip(0, frame_size)
 
 
-def _snapped(sizes: Array, shape: tuple[int, ...], settings: Views) -> tuple[Array, float]:
+def _snap_to_buckets(sizes: Array, shape: tuple[int, ...], settings: Views) -> tuple[Array, float]:
     """For each of `sizes` (windows, 2) the smallest bucket that holds it, and the one scale at which all fit."""
     buckets = np.array(settings.buckets)  # (B, 2)
     fits = (buckets / np.maximum(sizes, 1)[:, None]).min(axis=2)  # (windows, B) the largest scale that fits

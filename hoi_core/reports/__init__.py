@@ -1,1 +1,1 @@
-"""Pages for people to look at."""
+"""HTML pages, thumbnails and side-by-side videos for people to review."""

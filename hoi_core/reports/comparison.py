@@ -16,7 +16,7 @@ from hoi_core.store import atomic_write
 
 PAPER, INK, HIGHLIGHT = (244, 242, 238), (36, 38, 46), (255, 255, 255)
 CAPTION_HEIGHT, GAP = 34, 4
-HEIGHT, MOST_FRAMES = 288, 162
+HEIGHT, MAX_FRAMES = 288, 162
 
 
 def product_panel(product: Product, like: Frame) -> Frame:
@@ -24,21 +24,19 @@ def product_panel(product: Product, like: Frame) -> Frame:
     height = like.shape[1]
     width = height * 2 // 3 // 2 * 2
     fitted = 0.8 * min(height, width / product.aspect)
-    drawn = product.draw(
-        np.array([width / 2, height / 2, fitted * product.aspect, fitted, 0]), View.native(0, 0, width, height)
-    )
+    box = np.array([width / 2, height / 2, fitted * product.aspect, fitted, 0])
+    drawn = product.draw(box, View.native(0, 0, width, height))
     still = (255 * drawn[..., :3] + (1 - drawn[..., 3:]) * np.array((222, 220, 215))).clip(0, 255).astype(np.uint8)
     return np.broadcast_to(still, (len(like), *still.shape))
 
 
 def hole_panel(source: Frame, holes: Array) -> Frame:
-    tinted: Frame = (source + 0.6 * holes[..., None] * (np.array(HIGHLIGHT, np.float32) - source)).astype(np.uint8)
-    return tinted
+    return (source + 0.6 * holes[..., None] * (np.array(HIGHLIGHT, np.float32) - source)).astype(np.uint8)
 
 
 def write_comparison(source: Video, layout: Layout, others: dict[str, Video], path: UPath) -> None:
-    """The start of each video, cropped to where the hole goes."""
-    bounds = layout.holes.bounds[: layout.appearances[0].start + MOST_FRAMES]
+    """Writes the start of each video side by side, cropped to where the hole goes."""
+    bounds = layout.holes.bounds[: layout.appearances[0].start + MAX_FRAMES]
     size = np.array([source.width, source.height])
     low, high = np.nanmin(bounds[:, :2], axis=0), np.nanmax(bounds[:, 2:], axis=0)
     reach = 0.6 * (high - low).max()
@@ -56,14 +54,13 @@ def write_comparison(source: Video, layout: Layout, others: dict[str, Video], pa
 
 
 def write_side_by_side(panels: dict[str, Frame], path: UPath, fps: float) -> None:
-    """Captioned panels (F, H, w, 3) as one video, so that they stay in step, with its first frame as a poster."""
+    """Writes captioned panels (F, H, w, 3) as one video, so that they stay in step, and its first frame as a poster."""
     font, columns = ImageFont.load_default(17), []
     for caption, frames in panels.items():
         strip = Image.new("RGB", (frames.shape[2], CAPTION_HEIGHT), PAPER)
         ImageDraw.Draw(strip).text((strip.width / 2, CAPTION_HEIGHT / 2), caption, INK, font, anchor="mm")
-        column = np.concatenate(
-            [np.broadcast_to(np.asarray(strip), (len(frames), *strip.size[::-1], 3)), frames], axis=1
-        )
+        strips = np.broadcast_to(np.asarray(strip), (len(frames), *strip.size[::-1], 3))
+        column = np.concatenate([strips, frames], axis=1)
         columns += [column, np.full((*column.shape[:2], GAP, 3), PAPER, np.uint8)]
     video = np.concatenate(columns[:-1], axis=2)
     write_mp4(path, video, Timeline.constant(len(video), max(round(fps), 1)))

@@ -1,4 +1,4 @@
-"""The page that `prepare` writes: counts, reasons, bucket sizes and thumbnails, in one file that opens anywhere."""
+"""The self-contained HTML report that `prepare` writes: counts, reasons, bucket sizes and thumbnails."""
 
 from base64 import b64encode
 from collections import Counter, defaultdict
@@ -13,20 +13,20 @@ from hoi_core.listing import REQUESTS_AT_ONCE
 from hoi_core.reports.pages import write_html
 from hoi_core.store import fingerprint
 
-MOST_THUMBNAILS = 240  # some 20 kB each
+MAX_THUMBNAILS = 240  # some 20 kB each
 
 
 def write_dataset_page(root: UPath, manifest: Manifest, is_committed: bool = True) -> UPath:
     path = root / ("report.html" if is_committed else "failed.html")
     shards = [(clip, shard) for clip in manifest.clips for shard in clip.shards]
     # Doubtful choices first, but never so many that no ordinary one is seen. A hash samples both evenly.
-    mixed = sorted(shards, key=lambda pair: fingerprint(pair[0].id, pair[1].start))
-    doubtful = [pair for pair in mixed if pair[1].doubtful]
-    sure = [pair for pair in mixed if not pair[1].doubtful]
-    shown = [*doubtful[: max(MOST_THUMBNAILS // 2, MOST_THUMBNAILS - len(sure))], *sure][:MOST_THUMBNAILS]
+    shuffled = sorted(shards, key=lambda pair: fingerprint(pair[0].id, pair[1].start))
+    doubtful = [pair for pair in shuffled if pair[1].doubtful]
+    sure = [pair for pair in shuffled if not pair[1].doubtful]
+    shown = [*doubtful[: max(MAX_THUMBNAILS // 2, MAX_THUMBNAILS - len(sure))], *sure][:MAX_THUMBNAILS]
     shown.sort(key=lambda pair: (not pair[1].doubtful, pair[0].id, pair[1].start))
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-        pictures = list(pool.map(lambda pair: _picture(root, pair[1]), shown))
+        pictures = list(pool.map(lambda pair: _base64_thumbnail(root, pair[1]), shown))
 
     rejected, gaps = defaultdict(list), defaultdict(list)
     for rejection in manifest.rejected:
@@ -53,7 +53,7 @@ def write_dataset_page(root: UPath, manifest: Manifest, is_committed: bool = Tru
     return path
 
 
-def _picture(root: UPath, shard: Shard) -> str | None:
+def _base64_thumbnail(root: UPath, shard: Shard) -> str | None:
     with suppress(FileNotFoundError):  # training needs none, so they may have been cleared away
         return b64encode(thumbnail_path(root, shard.key).read_bytes()).decode()
     return None

@@ -16,7 +16,7 @@ MASK, BOX, HOLE, VIEW, BACKDROP = (255, 0, 200), (255, 230, 0), (0, 70, 255), (0
 
 
 def write_thumbnail(path: UPath, frame: Frame, mask: Mask, box: Boxes, layout: Layout, view: View, index: int) -> None:
-    """The mask and box, the hole and view, and the reference."""
+    """Writes three panels of a training pair: the mask and box, the hole and view, and the reference."""
     height, width = frame.shape[:2]
     scale = min(SIDE / max(height, width), 2)
     whole = View(0, 0, width, height, (max(round(width * scale), 1), max(round(height * scale), 1)))
@@ -30,7 +30,7 @@ def write_thumbnail(path: UPath, frame: Frame, mask: Mask, box: Boxes, layout: L
 
 
 def write_preview(path: UPath, source: Frame, result: Frame, layout: Layout, index: int) -> None:
-    """The hole before and after, and the product."""
+    """Writes three panels of a result: the hole before and after, and the product."""
     low, high = layout.holes.bounds[index].reshape(2, 2)
     frame_size = np.array(source.shape[1::-1])
     side = round(min((high - low).max(), frame_size.min()))
@@ -47,8 +47,7 @@ def _write_with_photo(path: UPath, panels: list[Frame], layout: Layout, size: tu
 
 
 def _tinted(frame: Frame, weights: Array, colour: tuple[int, int, int]) -> Frame:
-    tinted: Frame = (frame + weights[..., None] * (np.array(colour) - frame)).astype(np.uint8)
-    return tinted
+    return (frame + weights[..., None] * (np.array(colour) - frame)).astype(np.uint8)
 
 
 def _outline(frame: Frame, points: Array, colour: tuple[int, int, int]) -> None:

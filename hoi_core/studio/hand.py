@@ -12,16 +12,17 @@ import numpy as np
 from hoi_core.arrays import Array
 
 Joint = tuple[float, float, float]  # x, y, radius
+Edge = Callable[[float], float]  # the product's half width at a height
 SKIN_TONES = np.array([(250, 212, 188), (236, 184, 150), (205, 148, 108), (158, 106, 74), (104, 68, 48)]) / 255
 
 
 @dataclass(frozen=True)
 class HandPart:
-    """Chains of joints that melt into one rounded shape."""
+    """Chains of joints, drawn as one rounded shape by a smooth minimum of width `blend`."""
 
     chains: list[list[Joint]]
     colour: Array  # (3,)
-    melt: float = 0.01
+    blend: float = 0.01
     is_flat: bool = False  # lies on the part below, so it casts no shadow
 
 
@@ -41,10 +42,10 @@ class Hand:
         arm_angle = rng.uniform(0.75, 1.2) if wraps else rng.uniform(-0.1, 0.35)
         return cls(skin, rng.uniform(0.1, 0.5) + rng.uniform(0, 0.4, 3), wraps, arm_angle, rng.uniform(0.94, 1.06))
 
-    def pose(self, edge: Callable[[float], float], flex: Array, tilt: float) -> tuple[list[HandPart], list[HandPart]]:
+    def pose(self, edge: Edge, flex: Array, tilt: float) -> tuple[list[HandPart], list[HandPart]]:
         """The parts behind the product and in front of it, back to front.
 
-        `edge(y)` is the product's half width, `flex` (5,) bends each digit, and the wrist gives against `tilt`.
+        `flex` (5,) bends each digit, and the wrist gives against `tilt`.
         """
         wrist = np.array((0.76, 0.6) if self.wraps else (1.05, 0.24))
         along = np.array([np.cos(self.arm_angle - 0.5 * tilt), np.sin(self.arm_angle - 0.5 * tilt)])
@@ -58,9 +59,7 @@ class Hand:
         cuff = HandPart([[arm(1.02, 0.27), arm(1.2, 0.28)]], self.sleeve * 0.8)
         return behind, [*in_front, cuff, HandPart([[arm(1.22, 0.31), arm(5, 0.45)]], self.sleeve)]
 
-    def _wrap(
-        self, edge: Callable[[float], float], flex: Array, forearm: list[Joint]
-    ) -> tuple[list[HandPart], list[HandPart]]:
+    def _wrap(self, edge: Edge, flex: Array, forearm: list[Joint]) -> tuple[list[HandPart], list[HandPart]]:
         behind, tips = [], []
         for y, curl, thickness, bend in zip(
             (0.34, 0.19, 0.03, -0.13), (0.08, 0.13, 0.15, 0.11), (0.066, 0.074, 0.078, 0.075), flex[:4], strict=True
@@ -68,7 +67,8 @@ class Hand:
             radius, far = thickness * self.girth, -edge(y)
             knuckle = (far - 0.045, y - 0.02, radius * 1.05)
             behind.append(HandPart([[(0.35, 0.2 + 0.6 * y, 0.1), knuckle]], self.skin * 0.8))
-            tips += self._digit([knuckle, (far + curl + 0.03 * bend, y + 0.025, radius * 0.88)])
+            digit = [knuckle, (far + curl + 0.03 * bend, y + 0.025, radius * 0.88)]
+            tips += [HandPart([digit], self.skin), self._nail(digit)]
         behind.append(HandPart([[(0.28, 0.24, 0.22), (0.52, 0.4, 0.22), forearm[0]]], self.skin * 0.82, 0.03))
 
         near = edge(0)
@@ -76,32 +76,21 @@ class Hand:
         heel = HandPart([forearm, [forearm[0], thumb[0]], thumb], self.skin, 0.025)
         return behind, [*tips, heel, self._nail(thumb)]
 
-    def _cross(
-        self, edge: Callable[[float], float], flex: Array, forearm: list[Joint]
-    ) -> tuple[list[HandPart], list[HandPart]]:
+    def _cross(self, edge: Edge, flex: Array, forearm: list[Joint]) -> tuple[list[HandPart], list[HandPart]]:
         thumb = [(0.85, 0.12, 0.15), (0.6, -0.17, 0.095), (edge(-0.3) - 0.04, -0.3 + 0.02 * flex[4], 0.078)]
-        fingers, nails, palm = [], [], []
+        fingers, palm = [], []
         for y, length, thickness, bend in zip(
             (0.42, 0.28, 0.13, -0.03), (0.4, 0.52, 0.57, 0.5), (0.056, 0.064, 0.067, 0.065), flex[:4], strict=True
         ):
             radius, root = thickness * self.girth, 0.2 + 0.75 * y
             reach = 0.35 + 0.5 * edge(y) - length
             knuckle = (0.58, root - 0.12, radius * 1.3)
-            digit = [
-                knuckle,
-                (0.25 + 0.5 * reach, y - 0.02, radius * 1.05),
-                (reach, y + 0.03 + 0.02 * bend, radius * 0.88),
-            ]
-            fingers.append(digit)
-            nails.append(self._nail(digit))
+            middle = (0.25 + 0.5 * reach, y - 0.02, radius * 1.05)
+            tip = (reach, y + 0.03 + 0.02 * bend, radius * 0.88)
+            fingers.append([knuckle, middle, tip])
             palm.append([knuckle, (1.0, 0.12 + 0.4 * root, 0.12)])
-        return [HandPart([thumb], self.skin * 0.88, 0.02)], [
-            HandPart([forearm, *palm, *fingers], self.skin, 0.012),
-            *nails,
-        ]
-
-    def _digit(self, joints: list[Joint]) -> list[HandPart]:
-        return [HandPart([joints], self.skin), self._nail(joints)]
+        hand = HandPart([forearm, *palm, *fingers], self.skin, 0.012)
+        return [HandPart([thumb], self.skin * 0.88, 0.02)], [hand, *map(self._nail, fingers)]
 
     def _nail(self, joints: list[Joint]) -> HandPart:
         before, tip = np.array(joints[-2][:2]), np.array(joints[-1][:2])

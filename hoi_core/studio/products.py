@@ -47,9 +47,8 @@ def make_product(seed: int, height: int = 320) -> Image.Image:
         light = 0.5 + 0.55 * (0.88 * np.sqrt(1 - across**2) - 0.4 * across).clip(0)
         gloss = rng.uniform(0.15, 0.4) * np.exp(-(((across + 0.5) / 0.11) ** 2)) + 0.1 * across.clip(0) ** 8
     columns = ((wrapped + 1) / 2 * (label.shape[1] - 1)).astype(np.float32)
-    colour = cv2.remap(
-        label, columns, np.broadcast_to(y[:, None] * height - 0.5, columns.shape).copy(), cv2.INTER_LINEAR
-    )
+    rows = np.broadcast_to(y[:, None] * height - 0.5, columns.shape).copy()
+    colour = cv2.remap(label, columns, rows, cv2.INTER_LINEAR)
     cap = y < cap_height
     colour[cap] = (205, 208, 214) if kind == "can" else accent
     light[cap] *= 1 + 0.06 * np.sin(wrapped[cap] * 40)
@@ -81,9 +80,8 @@ def _label(
     draw = ImageDraw.Draw(image)
     name_top, name_bottom = top * height, (top + 0.19) * height
     slant = rng.choice([0, 0, 0.04]) * height
-    draw.polygon(
-        [(0, name_top + slant), (width, name_top - slant), (width, name_bottom - slant), (0, name_bottom + slant)], band
-    )
+    quad = [(0, name_top + slant), (width, name_top - slant), (width, name_bottom - slant), (0, name_bottom + slant)]
+    draw.polygon(quad, band)
     for stripe in range(rng.integers(0, 4)):
         y = (0.9 - 0.035 * stripe) * height
         wave = [(x, y + 0.012 * height * np.sin(x / width * 12)) for x in np.linspace(0, width, 40)]
@@ -92,7 +90,7 @@ def _label(
     radius = min(0.11 * height, 0.25 * width)
     centre = (width / 2, name_bottom + 0.15 * height)
     sides = int(rng.choice([3, 4, 6, 48, 48]))
-    draw.regular_polygon((centre, radius), sides, rotation=45 * (sides == 4), fill=accent)
+    draw.regular_polygon((centre, radius), sides, rotation=45 if sides == 4 else 0, fill=accent)
     draw.circle(centre, radius * rng.uniform(0.2, 0.45), fill=band)
 
     name = "".join(rng.choice(SYLLABLES, 2)).upper()

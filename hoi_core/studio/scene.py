@@ -46,7 +46,7 @@ class Scene:
         self._flex = sway(5)
 
     def boxes(self, product: Product) -> Boxes:
-        """(N, 5): every product takes the same area, as it does in a swap."""
+        """(N, 5) the product's boxes. Every product takes the same area, as it does in a swap."""
         return with_aspect(self._grips, product.aspect)
 
     def film(self, product: Product) -> Iterator[FilmedFrame]:
@@ -94,12 +94,12 @@ class Scene:
         radius = per_bone(radii[:, 0]) + along * per_bone(radii[:, 1] - radii[:, 0])
         distances = np.sqrt(dx * dx + dy * dy) - radius
 
-        # A soft minimum melts the bones together; the same weights blend their surface normals.
-        melt, nearest = np.float32(part.melt * unit), distances.min(axis=0)
-        pull = np.exp(np.maximum((nearest - distances) / melt, -30))
-        distance = nearest - 0.5 * melt * np.log(pull.sum(axis=0))
-        pull = np.sqrt(np.sqrt(pull))
-        normal_x, normal_y = ((pull * offset / radius).sum(axis=0) / pull.sum(axis=0) for offset in (dx, dy))
+        # A smooth minimum joins the bones; the same weights blend their surface normals.
+        blend, nearest = np.float32(part.blend * unit), distances.min(axis=0)
+        weights = np.exp(np.maximum((nearest - distances) / blend, -30))
+        distance = nearest - 0.5 * blend * np.log(weights.sum(axis=0))
+        weights = np.sqrt(np.sqrt(weights))
+        normal_x, normal_y = ((weights * offset / radius).sum(axis=0) / weights.sum(axis=0) for offset in (dx, dy))
         facing = np.sqrt((1 - normal_x**2 - normal_y**2).clip(0))
         light = (0.78 * facing - 0.3 * normal_x - 0.42 * normal_y).clip(0, 1)[..., None]
 
