@@ -5,7 +5,7 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -17,24 +17,19 @@ log = logging.getLogger(__name__)
 BEAT_SECONDS, BEATS_MISSED = 5.0, 4
 
 
-@contextmanager
-def lease(path: UPath, refusal: str) -> Iterator[None]:
-    """A holder that is killed loses it: at once on a file system, and after some seconds on an object store."""
+def lease(path: UPath, refusal: str) -> AbstractContextManager[object]:
+    """An exclusive lock for `with`. A killed holder loses it: a file lock at once, a store's heartbeat in seconds."""
     if not isinstance(path, Path):
-        with _by_heartbeat(path, refusal):
-            yield
-        return
+        return _heartbeat_lease(path, refusal)
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        held = FileLock(path).acquire(timeout=0)
+        return FileLock(path).acquire(timeout=0)
     except Timeout:
         raise InputError(refusal) from None
-    with held:
-        yield
 
 
 @contextmanager
-def _by_heartbeat(path: UPath, refusal: str) -> Iterator[None]:
+def _heartbeat_lease(path: UPath, refusal: str) -> Iterator[None]:
     holder, ended = uuid.uuid4().hex, threading.Event()
 
     def read() -> str | None:
@@ -49,18 +44,19 @@ def _by_heartbeat(path: UPath, refusal: str) -> Iterator[None]:
             except Exception as error:  # the work itself will say if the store stays down
                 log.warning("cannot renew %s: %s", path, error)
 
-    for _ in range(BEATS_MISSED if (seen := read()) else 0):
-        time.sleep(BEAT_SECONDS)
-        if read() not in (seen, None):
-            raise InputError(refusal)
+    if seen := read():  # take over only if its holder has stopped beating
+        for _ in range(BEATS_MISSED):
+            time.sleep(BEAT_SECONDS)
+            if read() not in (seen, None):
+                raise InputError(refusal)
     path.write_text(holder)
     time.sleep(BEAT_SECONDS / 5)  # of two that start together, the later writer wins
     if read() != holder:
         raise InputError(refusal)
-    (heart := threading.Thread(target=beat, daemon=True)).start()
+    (heartbeat := threading.Thread(target=beat, daemon=True)).start()
     try:
         yield
     finally:
         ended.set()
-        heart.join()
+        heartbeat.join()
         path.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Which files a store holds, and whether they have changed, without reading them."""
+"""Lists a store's files, and detects changes to them without reading them."""
 
 import hashlib
 import os
@@ -14,7 +14,7 @@ from upath import UPath
 from hoi_core.errors import InputError
 from hoi_core.store import atomic_write, content_digest, fingerprint, locate
 
-# What stores report that changes with a file's content. `created` is a local file's ctime, which no copy can preserve.
+# Metadata that changes with a file's content. `created` is a local file's ctime, which no copy can preserve.
 MARKS = ("ETag", "etag", "generation", "LastModified", "Last-Modified", "last_modified", "mtime", "created")
 REQUESTS_AT_ONCE = 32
 WORTH_REMEMBERING = 1 << 26  # bytes
@@ -23,11 +23,11 @@ SAMPLES, SAMPLE_BYTES = 256, 4096
 
 class Stamp(NamedTuple):
     size: int
-    mark: str | None  # None where the file is missing or its store tells nothing, so that it must be read
+    mark: str | None  # a hash of its metadata; None if the file is missing or has no MARKS, so that it must be read
 
 
 def files_under(folder: UPath, depth: int | None = None) -> list[str]:
-    """The paths below `folder`, as it is now; none if it does not exist."""
+    """The relative paths of the files below `folder`, from a fresh listing; none if it does not exist."""
     if isinstance(folder, Path):
         return list(_walk(str(folder), depth))
     folder.fs.invalidate_cache()
@@ -37,7 +37,7 @@ def files_under(folder: UPath, depth: int | None = None) -> list[str]:
 
 
 def sizes_under(folder: UPath) -> dict[str, int]:
-    """The same paths, each with its file's bytes."""
+    """The size in bytes of each file below `folder`, by relative path."""
     if isinstance(folder, Path):
         paths = {name: Path(folder, name) for name in files_under(folder)}
         return {name: path.stat().st_size for name, path in paths.items() if path.exists()}
@@ -53,7 +53,7 @@ def remove_folder(folder: UPath) -> None:
 
 
 def remove_partial_files(folder: UPath, but: str) -> None:
-    """What killed processes were writing, except under the subfolder `but`. An object store is left none."""
+    """Deletes the temporary files of killed `atomic_write`s, except under `but`. An object store never has any."""
     if isinstance(folder, Path):
         for name in files_under(folder):
             if re.search(r"(^|/)\.[0-9a-f]{32}\.partial$", name) and not name.startswith(but):
@@ -61,52 +61,50 @@ def remove_partial_files(folder: UPath, but: str) -> None:
 
 
 def _walk(root: str, depth: int | None) -> Iterable[str]:
-    """fsspec would not enter linked folders, and would pass over those that it may not read."""
+    """Lists a local tree. fsspec would not follow symlinks, and would silently skip unreadable folders."""
 
     def refuse(error: OSError) -> None:
         if not isinstance(error, FileNotFoundError):
             raise InputError(f"cannot list {error.filename}: {error.strerror}")
 
-    entered = set()
+    visited = set()
     for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
-        entered.add(Path(folder).resolve())
+        visited.add(Path(folder).resolve())
         below = Path(folder).relative_to(root)
         yield from ((below / name).as_posix() for name in names)
-        goes_on = depth is None or len(below.parts) + 1 < depth
-        subfolders[:] = [
-            name
-            for name in sorted(subfolders)
-            if goes_on and not name.startswith((".", "lost+found")) and Path(folder, name).resolve() not in entered
-        ]
+        if depth is not None and len(below.parts) + 1 >= depth:
+            subfolders.clear()
+        visible = sorted(name for name in subfolders if not name.startswith((".", "lost+found")))
+        subfolders[:] = [name for name in visible if Path(folder, name).resolve() not in visited]
 
 
 def stamps_of(urls: Iterable[str]) -> dict[str, Stamp]:
-    """For files, and for folders of files."""
+    """The size and version mark of each file, or folder of files."""
     urls = list(urls)
     with ThreadPoolExecutor(REQUESTS_AT_ONCE if any("://" in url for url in urls) else 1) as pool:
         return dict(zip(urls, pool.map(_stamp, urls), strict=True))
 
 
 def remembered_digest(path: UPath, what: str, cache: UPath) -> str:
-    """A large file is hashed once, though a table may name it for hundreds of ranges."""
+    """`content_digest`, cached for large files, since a table may name one for hundreds of ranges."""
     stamp = _stamp(str(path))
     if not stamp.mark or stamp.size < WORTH_REMEMBERING:
         return content_digest(path, what)
-    note = cache / "digests" / fingerprint(str(path), stamp)
-    if not note.exists():
-        with atomic_write(note) as partial:
+    entry = cache / "digests" / fingerprint(str(path), stamp)
+    if not entry.exists():
+        with atomic_write(entry) as partial:
             partial.write_text(content_digest(path, what))
-    return note.read_text()
+    return entry.read_text()
 
 
 def sampled_digest(path: UPath) -> str:
-    """Of a small file's content, or of stretches from all over a large one's."""
+    """SHA-256 of a small file, or of evenly spaced samples of a large one."""
     if (size := path.stat().st_size) < WORTH_REMEMBERING:
         return content_digest(path)
     starts = [(size - SAMPLE_BYTES) * index // (SAMPLES - 1) for index in range(SAMPLES)]
     ends = [start + SAMPLE_BYTES for start in starts]
-    stretches = path.fs.cat_ranges([path.path] * SAMPLES, starts, ends, on_error="raise")
-    return hashlib.sha256(b"".join(stretches)).hexdigest()
+    samples = path.fs.cat_ranges([path.path] * SAMPLES, starts, ends, on_error="raise")
+    return hashlib.sha256(b"".join(samples)).hexdigest()
 
 
 def _stamp(url: str) -> Stamp:
@@ -115,8 +113,8 @@ def _stamp(url: str) -> Stamp:
         path.fs.invalidate_cache(path.path)
         info = path.fs.info(path.path)
         files = path.fs.ls(path.path, detail=True) if info["type"] == "directory" else [info]
-    except (InputError, OSError):  # the stage that reads it says why
+    except (InputError, OSError):  # whatever reads the file will report it
         return Stamp(0, None)
     marks = {file["name"]: [file["size"], *(str(file[name]) for name in MARKS if name in file)] for file in files}
-    is_telling = all(len(mark) > 1 for mark in marks.values())
-    return Stamp(sum(file["size"] or 0 for file in files), fingerprint(marks) if is_telling else None)
+    has_versions = all(len(mark) > 1 for mark in marks.values())
+    return Stamp(sum(file["size"] or 0 for file in files), fingerprint(marks) if has_versions else None)

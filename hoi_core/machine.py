@@ -29,7 +29,8 @@ def best_device() -> str:
 def describe_machine() -> Machine:
     import torch
 
-    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() * torch.cuda.is_available()))
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    cards = map(torch.cuda.get_device_properties, range(count))
     shared_memory = shutil.disk_usage("/dev/shm").total if Path("/dev/shm").is_dir() else None
     return Machine(installed_versions(), [(card.name, card.total_memory) for card in cards], shared_memory)
 

@@ -1,4 +1,4 @@
-"""How far a long loop has come, as a bar or as a log line now and then, and a chance to stop it."""
+"""Progress of long loops, as a bar or a periodic log line, with cooperative cancellation."""
 
 import logging
 import time
@@ -19,16 +19,16 @@ draws_bars = ContextVar("draws_bars", default=False)
 
 @contextmanager
 def interruptible(check: Callable[[], None]) -> Iterator[None]:
-    """Within the block, this thread's loops call `check` now and then. It stops them by raising."""
-    before = _check.set(check)
+    """Makes this thread's `progress` loops call `check` periodically within the block. It cancels them by raising."""
+    token = _check.set(check)
     try:
         yield
     finally:
-        _check.reset(before)
+        _check.reset(token)
 
 
 def bar(total: int, label: str, done: int = 0) -> Any:
-    """It draws nothing unless `draws_bars` is set."""
+    """A tqdm bar, disabled unless `draws_bars` is set."""
     return tqdm(desc=label, total=total, initial=done, leave=False, bar_format=BAR_FORMAT, disable=not draws_bars.get())
 
 

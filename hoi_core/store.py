@@ -20,10 +20,10 @@ CACHE_LISTINGS = ("s3", "s3a", "gs", "gcs", "abfs", "abfss", "az")
 
 
 def locate(url: str | os.PathLike[str] | UPath) -> UPath:
-    """A path or URL in a form that means the same in any process, whatever its working folder."""
+    """Makes a path or URL absolute, so that it means the same in any process, whatever its working folder."""
     try:
         path = UPath(url)
-        if path.protocol in CACHE_LISTINGS:  # a remembered listing would hide what other workers write
+        if path.protocol in CACHE_LISTINGS:  # a cached listing would hide what other workers write
             path = UPath(path, use_listings_cache=False)
         _ = path.fs
     except (ValueError, ImportError) as error:
@@ -37,7 +37,7 @@ def require_file(path: UPath, what: str) -> None:
 
 
 def open_file(path: UPath, what: str) -> IO[bytes]:
-    """A store is not asked first whether the file exists: fsspec answers no when the connection is down."""
+    """Opens a file to read, without asking a store if it exists: fsspec says no when the connection is down."""
     if isinstance(path, Path):
         require_file(path, what)
     try:
@@ -63,7 +63,7 @@ def nearest_existing(path: UPath) -> UPath:
 
 
 def require_folder(folder: UPath) -> UPath:
-    """`folder`, if it could be written to. Nothing is created."""
+    """Returns `folder`, or raises if it is local and could not be written to. Nothing is created."""
     if isinstance(folder, Path):
         existing = nearest_existing(folder)
         if not existing.is_dir() or not os.access(str(existing), os.W_OK):
@@ -73,7 +73,7 @@ def require_folder(folder: UPath) -> UPath:
 
 @contextmanager
 def atomic_write(destination: UPath) -> Iterator[Path]:
-    """Yields a local path to write. It becomes `destination`, whole, only if the block succeeds."""
+    """Yields a temporary local path, which replaces `destination` atomically if the block succeeds."""
     if isinstance(destination, Path):
         destination.parent.mkdir(parents=True, exist_ok=True)
         partial = Path(destination.parent, f".{uuid.uuid4().hex}.partial")
@@ -102,7 +102,7 @@ def check_version(found: object, supported: int, what: str) -> None:
 
 
 def read_json(path: UPath, what: str, version: int) -> dict[str, Any]:
-    """Reads the file that describes a stored `what`. It is written last, so its presence means complete."""
+    """Reads the versioned JSON file that describes a stored `what`. It is written last, as the commit marker."""
     if not path.is_file():
         raise InputError(f"{path.parent} is not a {what}: it has no {path.name}")
     try:
@@ -134,7 +134,7 @@ def local_folder(folder: UPath) -> Iterator[Path]:
 
 
 def kept_copy(key: str, download: Callable[[Path], object]) -> Path:
-    """A folder under `home()` that `download` fills the first time: a full-size bundle is some 60 GB."""
+    """A cached folder under `home()`, which `download` fills the first time: a full-size bundle is some 60 GB."""
     copy = Path(str(home()), "bundles", key)
     copy.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{copy}.lock"):
@@ -157,7 +157,7 @@ def content_digest(path: UPath, what: str = "file") -> str:
 
 
 def fingerprint(*settings: Any) -> str:
-    """A short stable name for JSON-like values."""
+    """A short stable hash of JSON-like values."""
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:24]
 
 
