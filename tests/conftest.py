@@ -10,9 +10,6 @@ import hoi_pipelines  # noqa: F401  (before anything imports Ray)
 pytest_plugins = ["tiers"]
 
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", DO_NOT_TRACK="1", RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/")
-if "PYTEST_XDIST_WORKER" in os.environ:
-    # The workers share the cores: thread pools would spin, and Ray's low-priority processes would starve.
-    os.environ.update(OMP_NUM_THREADS="1", OPENCV_FOR_THREADS_NUM="1", RAY_worker_niceness="0")
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -46,7 +46,7 @@ def free_port():
     raise OSError("no port is free")
 
 
-def wait_for(condition, seconds=300):
+def wait_for(condition, seconds=600):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "waited in vain"

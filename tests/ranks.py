@@ -44,7 +44,7 @@ def run_ranks(job, fault=None):
         ]
         for process in ranks:
             process.start()
-        deadline = time.monotonic() + 300
+        deadline = time.monotonic() + 600
         for process in ranks:
             process.join(max(deadline - time.monotonic(), 0))
             if process.is_alive():

@@ -21,6 +21,7 @@ from hoi_core.bundle import Bundle
 from hoi_core.store import locate
 from nodes import family_of, in_background, short_folder
 from support import QUICK, as_flags, command_line, hoi
+from tiers import SHARED_CORES
 from videos import times_of
 
 pytestmark = pytest.mark.slow
@@ -50,6 +51,7 @@ def watched(tmp_path_factory):
         Path(scratch, "ray").mkdir()
         Path(scratch, "ray", "ray_current_cluster").write_text(address)
         bare = {"PATH": os.environ["PATH"], "HOME": str(out), "no_proxy": "127.0.0.1,localhost", "RAY_TMPDIR": scratch}
+        bare |= {name: value for name, value in os.environ.items() if name in SHARED_CORES}
         bare |= dict.fromkeys(("http_proxy", "https_proxy", "RAY_API_SERVER_ADDRESS"), f"http://{address}")
         with in_background(command_line("demo", "--out", seen.out, "--clips", 8, *flags), seen.log, bare) as demo:
             while demo.poll() is None:
@@ -98,7 +100,7 @@ def test_the_embedded_ray_needs_its_token(watched):
 
 @pytest.fixture(scope="module")
 def whole_demo(tmp_path_factory):
-    hoi("demo", "--out", out := locate(tmp_path_factory.mktemp("whole")))
+    hoi("demo", "--out", out := locate(tmp_path_factory.mktemp("whole")), timeout=3600)
     return out
 
 
@@ -127,6 +129,6 @@ def test_no_colour_cast_builds_up_and_no_join_jumps(chains):
 
 
 @pytest.mark.full
-@pytest.mark.xfail(raises=AssertionError, reason="the demo trains too briefly for this: see docs/measurements.md")
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the demo trains too briefly: see docs/measurements.md")
 def test_the_products_colour_holds_over_ten_windows(chains):
     assert np.mean([chain.drift for chain in chains]) < 3

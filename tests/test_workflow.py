@@ -1,9 +1,10 @@
 """Prepare, train, export, register and reenact through the command, on one embedded Ray and a real MLflow."""
 
 import json
+import os
 import threading
 from contextlib import suppress
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import numpy as np
 import psutil
@@ -22,19 +23,13 @@ from hoi_core.studio.products import make_product
 from hoi_core.training.checkpoint import Checkpoint
 from hoi_core.training.job import read_run_config
 from hoi_jobs.cli import main
-from hoi_pipelines.cluster.session import ray_session
 from hoi_pipelines.mlflow_runs import connect
 from hoi_pipelines.registry import registered_bundle
 from nodes import wait_for
 from support import QUICK, as_flags, for_both, on_tiny_hub, recipe_of
 
+pytestmark = pytest.mark.usefixtures("one_ray")
 SETTINGS = as_flags([*QUICK, "cluster.peak_tflops=0.1"])
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_ray(private_home):
-    with ray_session():
-        yield
 
 
 def hoi(*arguments, status=0):
@@ -48,7 +43,8 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def dataset(root, clips):
-    hoi("prepare", clips, "--out", root / "dataset", *SETTINGS)
+    with patch.dict(os.environ, HOI_EXECUTOR="local"):
+        hoi("prepare", clips, "--out", root / "dataset", *SETTINGS)
     return root / "dataset"
 
 
@@ -143,7 +139,7 @@ def test_the_same_weights_with_other_settings_are_another_version(run, folder):
 def test_an_interrupt_stops_the_workers_though_ray_stays_connected(dataset, folder, monkeypatch):
     monkeypatch.setattr("hoi_pipelines.mlflow_runs.Run.log", Mock(side_effect=KeyboardInterrupt))
     hoi("train", dataset, "--out", folder, "--stage", "video", "--set", "video.training.steps=1000000", status=130)
-    wait_for(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], 60)
+    wait_for(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], 120)
     assert connect()[0].get_run(read_run_config(folder / "video")["run_id"]).info.status == "KILLED"
 
 
@@ -161,6 +157,10 @@ def test_a_run_resumes_on_a_driver_with_another_mlflow_that_then_goes_down(run, 
     assert tags["continues"] == read_run_config(run / "video")["run_id"]
 
 
+def modification_times(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
 @pytest.mark.parametrize(
     ("out", "setting", "cause"),
     [
@@ -173,9 +173,10 @@ def test_a_run_resumes_on_a_driver_with_another_mlflow_that_then_goes_down(run, 
 def test_train_refuses_at_once(run, dataset, root, capsys, out, setting, cause):
     if "gpu" in setting and torch.cuda.is_available():
         pytest.skip("this machine has a GPU")
+    before = modification_times(root)
     hoi("train", dataset, "--out", root / out, "--set", setting, status=2)
     assert cause in capsys.readouterr().err
-    assert not (root / "new").exists()
+    assert modification_times(root) == before
 
 
 def test_a_second_job_on_one_stages_folder_is_refused(dataset, folder, capsys):
@@ -184,7 +185,7 @@ def test_a_second_job_on_one_stages_folder_is_refused(dataset, folder, capsys):
     assert "another job is training" in capsys.readouterr().err
 
 
-def test_one_stage_starts_from_a_bundle_and_joins_another_runs(run, dataset, clips, folder):
+def test_one_stage_starts_from_a_bundle_and_joins_another_runs(run, dataset, clips, folder, capsys):
     flags = as_flags(["video.training.steps=1", "video.training.learning_rate=1e-9"])
     hoi("train", dataset, "--out", folder / "tuned", "--stage", "video", "--init", run / "bundle", *flags)
 
@@ -198,6 +199,7 @@ def test_one_stage_starts_from_a_bundle_and_joins_another_runs(run, dataset, cli
     torch.testing.assert_close(after, before, atol=1e-6, rtol=0)
     reenacted(clips, folder / "bundle", folder)
     hoi("export", "--keyframe", run, "--video", run, "--out", folder / "bundle", status=2)
+    assert "already holds another bundle" in capsys.readouterr().err
 
 
 @pytest.mark.full

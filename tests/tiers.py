@@ -13,6 +13,8 @@ from pathlib import Path
 import huggingface_hub.constants  # noqa: F401  (it reads its variables once, and must not get a quick test's)
 import pytest
 
+# For xdist's workers: thread pools would spin, and Ray's low-priority processes would starve.
+SHARED_CORES = {"OMP_NUM_THREADS": "1", "OPENCV_FOR_THREADS_NUM": "1", "RAY_worker_niceness": "0"}
 SLOW_FIXTURES = {"one_ray", "page"}
 # Each xdist worker takes a whole file at a time, so a long file that starts last would leave the others idle.
 LONGEST_FIRST = [
@@ -41,6 +43,11 @@ LONGEST_FIRST = [
 
 def is_quick(item):
     return not (item.get_closest_marker("slow") or item.get_closest_marker("full"))
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        os.environ.update(SHARED_CORES)
 
 
 @pytest.hookimpl(wrapper=True)
