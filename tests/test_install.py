@@ -1,5 +1,6 @@
 """The package as users get it: in an environment of its own, with none of the checkout or the tests' libraries."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -12,10 +13,13 @@ from support import QUICK, ROOT, as_flags
 pytestmark = pytest.mark.full
 
 
-@pytest.fixture
-def scratch(tmp_path):
-    yield tmp_path
-    shutil.rmtree(tmp_path)  # an environment takes several GB
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    """The `bin` of a new environment. Both packages use it in turn, since their dependencies take minutes."""
+    environment = tmp_path_factory.mktemp("environment")
+    subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+    yield environment / "bin"
+    shutil.rmtree(environment)  # several GB
 
 
 def wheel(scratch):
@@ -33,10 +37,14 @@ def last_commit(_):
 
 
 @pytest.mark.parametrize("package", [wheel, last_commit])
-def test_the_demo_runs(package, scratch):
-    programs = scratch / "environment" / "bin"
-    subprocess.run([sys.executable, "-m", "venv", programs.parent], check=True)
-    install = [programs / "pip", "install", "--quiet", "--no-compile", package(scratch)]
-    subprocess.run(install, check=True)
-    subprocess.run([programs / "hoi", "demo", "--clips", "8", *as_flags(QUICK)], cwd=scratch, check=True)
-    assert (scratch / "demo" / "index.html").exists()
+def test_the_demo_runs(package, programs, tmp_path):
+    # Nothing is compiled on installing, so without a bytecode cache each Ray worker would compile torch anew.
+    unset = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+    environment = {name: value for name, value in os.environ.items() if name not in unset}
+    for program, *arguments in [
+        ["pip", "uninstall", "--quiet", "--yes", "idit-hoi"],
+        ["pip", "install", "--quiet", "--no-compile", package(tmp_path)],
+        ["hoi", "demo", "--clips", "8", *as_flags(QUICK)],
+    ]:
+        subprocess.run([programs / program, *arguments], cwd=tmp_path, env=environment, check=True)
+    assert (tmp_path / "demo" / "index.html").exists()
