@@ -7,22 +7,18 @@ import argparse
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from PIL import Image
 from skimage.color import rgb2lab
 
 from hoi_core.bundle import Bundle
-from hoi_core.layout.placement import plan_swap
 from hoi_core.layout.product import Product
 from hoi_core.machine import best_device
 from hoi_core.media.morphology import dilate
-from hoi_core.render.dit import DitRenderer
-from hoi_core.render.steps import plan_steps
-from hoi_core.render.swap import swap_frames
+from hoi_core.render.renderer import Renderer
+from hoi_core.render.tasks import windows_of
+from hoi_core.render.worker import WindowWorker
 from hoi_core.store import locate
-from hoi_core.studio.scene import FPS
-from hoi_core.studio.swaps import StudioSwap
-from hoi_core.tracking.boxes import fit_boxes
+from hoi_core.studio.swaps import StudioSwap, inputs_of, render_frames
 
 SCENES, WINDOWS, MAGENTA, CYAN = 16, 10, (255, 0, 255), (0, 255, 255)
 
@@ -35,14 +31,13 @@ class Chain(NamedTuple):
     magenta: int  # pixels, when the old object was magenta and the product is green
 
 
-def leftover(renderer: DitRenderer, swap: StudioSwap) -> int:
+def leftover(worker: WindowWorker, swap: StudioSwap) -> int:
     """A pink wall can come out near magenta too, so only what a cyan object does not leave as well counts."""
 
     def without(colour):
         shots = list(swap.scene.film(Product(Image.new("RGBA", (90, 60), colour))))
-        masks, green = [shot.product for shot in shots], Product(Image.new("RGBA", (40, 90), (0, 200, 0)))
-        layout = plan_swap(fit_boxes(masks, FPS), green, masks[0].shape, renderer.conditioner.recipe, old=masks)
-        return np.stack(list(swap_frames((shot.frame for shot in shots), layout, renderer))).astype(np.int16)
+        green = Product(Image.new("RGBA", (40, 90), (0, 200, 0)))
+        return render_frames(worker, inputs_of(shots, green, worker.renderer.recipe)).astype(np.int16)
 
     result = without(MAGENTA)
     is_magenta = np.abs(result - np.int16(MAGENTA)).sum(axis=-1) < 150
@@ -51,12 +46,12 @@ def leftover(renderer: DitRenderer, swap: StudioSwap) -> int:
     return int((np.abs(result[is_magenta] - without(CYAN)[is_magenta]).sum(axis=-1) > 50).sum())
 
 
-def measure_chain(renderer: DitRenderer, number: int) -> Chain:
-    recipe = renderer.conditioner.recipe
+def measure_chain(worker: WindowWorker, number: int) -> Chain:
+    recipe = worker.renderer.recipe
     stride = recipe.views.window - 1
     swap = StudioSwap(number, 1 + WINDOWS * stride)
-    layout = swap.layout(recipe)
-    result, steps = swap.render(layout, renderer), plan_steps(layout.appearances[0], layout.holes, recipe.views)[1:]
+    layout = (inputs := swap.inputs(recipe)).layout
+    result, steps = render_frames(worker, inputs), windows_of(layout.appearances[0], layout.holes, recipe.views)[1:]
     assert len(steps) == WINDOWS
     travel = np.ptp([(step.view.x, step.view.y) for step in steps], axis=0).max()
 
@@ -73,12 +68,12 @@ def measure_chain(renderer: DitRenderer, number: int) -> Chain:
     ratio = changes[joins].mean() / np.mean([changes[joins - 1], changes[joins + 1]])
 
     drifts = np.linalg.norm(by_window - by_window[0], axis=1)
-    return Chain(float(travel), float(drifts.max()), float(drifts[-1]), float(ratio), leftover(renderer, swap))
+    return Chain(float(travel), float(drifts.max()), float(drifts[-1]), float(ratio), leftover(worker, swap))
 
 
 def measure_chains(bundle: Bundle) -> list[Chain]:
-    renderer = DitRenderer(*bundle.load(bundle.recipe, torch.device(best_device())))
-    return [measure_chain(renderer, number) for number in range(SCENES)]
+    worker = WindowWorker(Renderer.of("bundle", bundle.recipe, bundle), best_device())
+    return [measure_chain(worker, number) for number in range(SCENES)]
 
 
 if __name__ == "__main__":

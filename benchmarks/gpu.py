@@ -16,7 +16,6 @@ sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("", "jobs")]
 import torch
 
 from hoi_core.models.acceleration import onload
-from hoi_core.models.architecture import blank_prompts
 from hoi_core.models.flow import sample
 from sampler import VIEW, compare, our_denoiser, random_condition, random_wan
 from timing import DEVICE, wan
@@ -46,10 +45,10 @@ def fp8():
 
 
 def offload():
-    recipe, config = wan("1.3b", "video.sampling.steps=2", "rendering.compile=false", blocks=4)
-    prompts = {"text": blank_prompts("video", recipe, config)["text"].to(DEVICE)}
-    denoiser = our_denoiser(random_wan(config, torch.bfloat16), recipe, config, prompts)
-    given = random_condition(recipe, config, VIEW)
+    family, config = wan("1.3b", "video.sampling.steps=2", "rendering.compile=false", blocks=4)
+    prompts = {"text": family.blank_prompts(config)["text"].to(DEVICE)}
+    denoiser = our_denoiser(random_wan(family, config, torch.bfloat16), family, config, prompts)
+    given = random_condition(family, config, VIEW)
     expected, loaded = sample(denoiser, given, [0]), torch.cuda.memory_allocated()
     denoiser.transformer.to("cpu")
     with onload(denoiser.transformer, DEVICE):

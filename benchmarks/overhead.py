@@ -16,36 +16,21 @@ from statistics import median
 
 from films import FPS, write_table
 from hoi_core.catalog.folder import Folder
-from hoi_core.catalog.pairs import list_pairs
 from hoi_core.catalog.plan import CatalogPlan, Request
-from hoi_core.catalog.stages import EncodeChunks, Render, ToRender
-from hoi_core.dataset.shards import encoding_of
-from hoi_core.preparation.cut import CutStage
-from hoi_core.preparation.encode import LatentStage
+from hoi_core.catalog.stages import EncodeStage, RenderItem, RenderStage
+from hoi_core.dataset.encoding import encoding_of
 from hoi_core.preparation.items import Item
-from hoi_core.preparation.stage import Workspace
-from hoi_core.preparation.track import TrackStage
-from hoi_core.render.plan import segments_of
+from hoi_core.preparation.stages import CutStage, LatentStage, TrackStage, Workspace
+from hoi_core.render.tasks import segments_of
+from hoi_core.stages import Counters
 from hoi_core.store import locate
 from hoi_core.studio.products import make_product
+from hoi_core.tables.pairs import list_pairs
 from hoi_core.tables.sources import list_products, list_videos
 from hoi_jobs.resolve import open_model, open_recipe
 from measure import hardware, hoi
 
 CLIP, REPEATS = (3 * FPS, 480, 272), 3
-
-
-class Unshared:
-    """A catalog's commons, where each pair stays in one process and nothing is capped."""
-
-    def claim(self, name):
-        return True
-
-    def spend(self, seconds):
-        pass
-
-    def seconds_left(self):
-        return math.inf
 
 
 @cache
@@ -60,7 +45,10 @@ def prepare_stages(out):
 @cache
 def catalog_stages(bundle, out):
     model = open_model(bundle, None, [])
-    return [Render(model, Folder(out), Unshared(), "cpu"), EncodeChunks(model, Folder(out), Unshared())]
+    return [
+        RenderStage(model, Folder(out), Counters(), math.inf, "cpu"),
+        EncodeStage(model, Folder(out), Counters(), ""),
+    ]
 
 
 def through(stages, item):
@@ -91,11 +79,11 @@ def catalog(folder, bundle, out):
     plan = CatalogPlan(Request(pairs, open_model(bundle, None, []), Folder(locate(out)), locate(tracks)))
     items = []
     for name, entry in plan.entries.items():
-        order = plan.order(entry.pair)
-        plan.inputs.prepare_video(entry.pair.video, order.video, locate(folder / "candidates.png"))
-        plan.inputs.prepare_product(entry.pair.product, order.product)
-        (segment,) = segments_of(plan.inputs.prepared.summary(order.video).boxes)
-        items.append(ToRender(name=name, order=order, origin=entry.origin, segment=(segment.start, segment.stop)))
+        spec = plan.spec(entry.pair)
+        plan.inputs.prepare_video(entry.pair.video, spec.video, locate(folder / "candidates.png"))
+        plan.inputs.prepare_product(entry.pair.product, spec.product)
+        (segment,) = segments_of(plan.inputs.cache.summary(spec.video).boxes)
+        items.append(RenderItem(name, spec, entry.origin, segment))
     command = partial(hoi, "catalog", table, photos, "--model", bundle, "--out", out, "--cache", tracks)
     return partial(plain_loop, partial(catalog_stages, bundle, locate(out)), items), command, "*/*.mp4"
 

@@ -11,23 +11,20 @@ import diffusers
 import torch
 from PIL import Image
 
-from hoi_core.models.acceleration import accelerate_sampling, attention_for
-from hoi_core.models.architecture import blank_prompts, build_empty, sample_shapes, token_count, transformer_class
-from hoi_core.models.denoisers import make_denoiser
-from hoi_core.models.flow import sample
-from hoi_core.training.engine import compute_dtype
+from hoi_core.models.acceleration import accelerate_sampling, attention_for, compute_dtype
+from hoi_core.models.flow import Denoiser, sample
 from timing import DEVICE, SIZES, bucket_of, device_name, timed, wan
 
 WHOLE_FRAME, VIEW = (832, 480), (320, 384)  # the latter is what `view_flops.py` gives for a mug that becomes a can
 
 
-def random_wan(config, dtype):
+def random_wan(family, config, dtype):
     """As `from_pretrained` would load it, with some parameters in fp32."""
     torch.manual_seed(0)
-    transformer = build_empty("video", config)
+    transformer = family.build_empty(config)
     for name, module in transformer.named_modules():
         for own, parameter in module.named_parameters(recurse=False):
-            is_exact = set(f"{name}.{own}".split(".")) & set(transformer_class("video")._keep_in_fp32_modules)
+            is_exact = set(f"{name}.{own}".split(".")) & set(family.transformer_class()._keep_in_fp32_modules)
             values = torch.empty(parameter.shape, dtype=torch.float32 if is_exact else dtype, device=DEVICE)
             values.normal_(
                 float("norm" in name and own == "weight"), values[0].numel() ** -0.5 if values.ndim > 1 else 0.02
@@ -36,23 +33,23 @@ def random_wan(config, dtype):
     return transformer.to(DEVICE).eval()
 
 
-def our_denoiser(stock, recipe, config, prompts):
+def our_denoiser(stock, family, config, prompts):
     """Another module on the same weights, so that what we do to it leaves the stock one alone."""
-    transformer, dtype = build_empty("video", config), compute_dtype(recipe.cluster)
+    transformer, dtype = family.build_empty(config), compute_dtype(family.recipe.cluster)
     transformer.load_state_dict(stock.state_dict(), assign=True)
-    accelerate_sampling(transformer.to(DEVICE).eval(), recipe.video, recipe.rendering, DEVICE)
-    denoiser = make_denoiser("video", recipe, transformer, prompts, dtype)
-    denoiser.attention = attention_for(recipe.video, recipe.rendering, DEVICE, dtype)
+    accelerate_sampling(transformer.to(DEVICE).eval(), family, DEVICE)
+    denoiser = Denoiser(family, transformer, prompts, dtype)
+    denoiser.attention = attention_for(family, DEVICE, dtype)
     return denoiser
 
 
-def random_condition(recipe, config, bucket):
-    shapes = sample_shapes("video", recipe, config, bucket)
+def random_condition(family, config, bucket):
+    shapes = family.sample_shapes(config, bucket)
     return {name: torch.rand(1, *shape, device=DEVICE) for name, shape in shapes.items() if name != "latents"}
 
 
-def stock_sampler(transformer, recipe, prompts, given, bucket):
-    sampling = recipe.video.sampling
+def stock_sampler(transformer, family, prompts, given, bucket):
+    sampling = family.recipe.video.sampling
     scheduler = diffusers.UniPCMultistepScheduler(
         prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=sampling.shift
     )
@@ -69,7 +66,7 @@ def stock_sampler(transformer, recipe, prompts, given, bucket):
             negative_prompt_embeds=prompts["text"][1:],
             width=bucket[0],
             height=bucket[1],
-            num_frames=recipe.views.window,
+            num_frames=family.recipe.views.window,
             num_inference_steps=sampling.steps,
             guidance_scale=sampling.guidance,
             output_type="latent",
@@ -80,13 +77,13 @@ def stock_sampler(transformer, recipe, prompts, given, bucket):
 def compare(size, steps, guidance, whole=WHOLE_FRAME, view=VIEW, repeats=3, settings=()):
     """Returns how many times faster we are on the whole frame and on the view, and the outputs' relative difference."""
     sampling = f"video={{training: {{prompt_dropout: 0.1}}, sampling: {{steps: {steps}, guidance: {guidance}}}}}"
-    recipe, config = wan(size, sampling, *settings)
-    stock = random_wan(config, compute_dtype(recipe.cluster))
-    prompts = {"text": torch.randn_like(blank_prompts("video", recipe, config)["text"], device=DEVICE)}
-    ours = our_denoiser(stock, recipe, config, prompts)
-    on_whole, on_view = (random_condition(recipe, config, bucket) for bucket in (whole, view))
+    family, config = wan(size, sampling, *settings)
+    stock = random_wan(family, config, compute_dtype(family.recipe.cluster))
+    prompts = {"text": torch.randn_like(family.blank_prompts(config)["text"], device=DEVICE)}
+    ours = our_denoiser(stock, family, config, prompts)
+    on_whole, on_view = (random_condition(family, config, bucket) for bucket in (whole, view))
     samplers = {
-        "stock, whole frame": stock_sampler(stock, recipe, prompts, on_whole, whole),
+        "stock, whole frame": stock_sampler(stock, family, prompts, on_whole, whole),
         "ours, whole frame": lambda: sample(ours, on_whole, [0]),
         "ours, view": lambda: sample(ours, on_view, [0]),
     }
@@ -94,7 +91,7 @@ def compare(size, steps, guidance, whole=WHOLE_FRAME, view=VIEW, repeats=3, sett
     expected, found, _ = results.values()
     difference = float((found - expected).norm() / expected.norm())
 
-    tokens = " and ".join(f"{token_count('video', recipe, config, bucket):,}" for bucket in (whole, view))
+    tokens = " and ".join(f"{family.token_count(config, bucket):,}" for bucket in (whole, view))
     print(f"{size} Wan, {stock.num_parameters():,} parameters, {tokens} tokens, {steps} steps, guidance {guidance:g}")
     print(f"{device_name()}, attention {ours.attention}; the outputs differ by {difference:.1e} of their norm")
     speeds = [timings["stock, whole frame"].median / timing.median for timing in timings.values()]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from hoi_core.machine import best_device
-from hoi_core.models.architecture import config_of
+from hoi_core.models.families import family_of
 from hoi_jobs.resolve import open_recipe
 
 DEVICE = torch.device(best_device())
@@ -64,11 +64,12 @@ def device_name():
 
 
 def wan(size, *settings, blocks=None):
-    """The recipe `wan14b` on this device, and the configuration of a DiT of that size."""
+    """Wan as in the recipe `wan14b` on this device, and the configuration of a DiT of that size."""
     precision = "bf16" if DEVICE.type == "cuda" else "fp32"
     recipe = open_recipe("wan14b", [f"cluster={{workers: 1, shard_size: null, precision: {precision}}}", *settings])
-    config = config_of("video", recipe) | SIZES[size] | ({"num_layers": blocks} if blocks else {})
-    return recipe, config | {"added_kv_proj_dim": config["num_attention_heads"] * config["attention_head_dim"]}
+    family = family_of(recipe, "video")
+    config = family.config() | SIZES[size] | ({"num_layers": blocks} if blocks else {})
+    return family, config | {"added_kv_proj_dim": config["num_attention_heads"] * config["attention_head_dim"]}
 
 
 def bucket_of(text):

@@ -10,11 +10,10 @@ import torch
 import torch.distributed as dist
 
 from hoi_core.machine import ON_LOOPBACK
-from hoi_core.models.architecture import blank_prompts, sample_shapes
-from hoi_core.models.denoisers import make_denoiser
-from hoi_core.models.flow import flow_loss
-from hoi_core.training.cost import peak_flops, step_flops
-from hoi_core.training.engine import build_trainable, compute_dtype
+from hoi_core.models.acceleration import compute_dtype
+from hoi_core.models.flops import peak_flops
+from hoi_core.models.flow import Denoiser, flow_loss
+from hoi_core.training.engine import build_trainable, step_flops
 from hoi_core.training.fsdp2 import Fsdp2Engine
 from timing import DEVICE, SIZES, bucket_of, device_name, timed, wan
 
@@ -24,19 +23,19 @@ BLOCKS_THAT_FIT = 7
 
 def measure(size, blocks=None, bucket=(832, 480), repeats=3, settings=()):
     """Returns the MFU, or None where the device's peak is not known."""
-    recipe, config = wan(size, "video.training.batch=1", *settings, blocks=blocks)
+    family, config = wan(size, "video.training.batch=1", *settings, blocks=blocks)
     os.environ.update(ON_LOOPBACK)
     dist.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        transformer = build_trainable("video", recipe, config)
-        if recipe.cluster.compile:
+        transformer = build_trainable(family, config)
+        if family.recipe.cluster.compile:
             transformer.compile_repeated_blocks()
-        engine = Fsdp2Engine(transformer, recipe.video.training, recipe.cluster, DEVICE)
+        engine = Fsdp2Engine(transformer, family.recipe.video.training, family.recipe.cluster, DEVICE)
         for part in engine.weights().values():
             part.values.normal_(0, 0.01)
-        prompts = {"text": torch.randn_like(blank_prompts("video", recipe, config)["text"], device=DEVICE)}
-        denoiser = make_denoiser("video", recipe, transformer, prompts, compute_dtype(recipe.cluster))
-        shapes = sample_shapes("video", recipe, config, bucket)
+        prompts = {"text": torch.randn_like(family.blank_prompts(config)["text"], device=DEVICE)}
+        denoiser = Denoiser(family, transformer, prompts, compute_dtype(family.recipe.cluster))
+        shapes = family.sample_shapes(config, bucket)
         batch = {name: torch.rand(1, *shape, device=DEVICE) for name, shape in shapes.items()}
 
         def step():
@@ -47,7 +46,7 @@ def measure(size, blocks=None, bucket=(832, 480), repeats=3, settings=()):
         timing = timed({"step": step}, repeats)[0]["step"]
     finally:
         dist.destroy_process_group()
-    rate, peak = step_flops("video", recipe, config, bucket) / timing.median, peak_flops(recipe.cluster, DEVICE)
+    rate, peak = step_flops(family, config, bucket) / timing.median, peak_flops(family.recipe.cluster, DEVICE)
     print(f"{size} Wan, {config['num_layers']} blocks, {bucket[0]}x{bucket[1]}, {' '.join(settings)}; {device_name()}")
     print(f"  {timing}; {rate / 1e12:.3g} TFLOP/s" + (f", MFU {rate / peak:.0%}" if peak else ""))
     return rate / peak if peak else None

@@ -10,9 +10,9 @@ from functools import cache, partial
 
 from hoi_core.inputs.preparer import InputPreparer
 from hoi_core.layout.placement import plan_swap
-from hoi_core.models.architecture import config_of
-from hoi_core.render.cost import forward_flops
-from hoi_core.render.steps import plan_steps
+from hoi_core.models.families import family_of
+from hoi_core.models.flops import count_flops
+from hoi_core.render.tasks import windows_of
 from hoi_core.store import locate
 from hoi_core.tables.sources import list_products, list_videos
 from hoi_jobs.resolve import open_recipe
@@ -25,17 +25,18 @@ def whole_frame(shape):
 
 def ratios(videos, products, folder, settings):
     recipe = open_recipe("wan14b", ["views.short_side=480", *settings])
-    flops = cache(partial(forward_flops, "video", recipe, config_of("video", recipe)))
+    family = family_of(recipe, "video")
+    flops = cache(partial(count_flops, family, family.config()))
     inputs = InputPreparer(recipe.tracking, folder)
     for row in products:
         inputs.prepare_product(row, inputs.keys_of_product(row))
     for video in videos:
         inputs.prepare_video(video, keys := inputs.keys_of_video(video, False), folder / "candidates.png")
-        summary, cells = inputs.prepared.summary(keys), []
+        summary, cells = inputs.cache.summary(keys), []
         for row in products:
-            product = inputs.prepared.product(inputs.keys_of_product(row))
+            product = inputs.cache.product(inputs.keys_of_product(row))
             layout = plan_swap(summary.boxes, product, summary.shape, recipe, row.scale, row.rotate)
-            view = plan_steps(layout.appearances[0][: recipe.views.window], layout.holes, recipe.views)[-1].view
+            view = windows_of(layout.appearances[0][: recipe.views.window], layout.holes, recipe.views)[-1].view
             density = min(summary.shape[:2]) / view.pixel[0]
             cell = f"{flops(whole_frame(summary.shape)) / flops(view.size):.1f} ({view.size[0]}x{view.size[1]}"
             cells.append(cell + (f", at {density:.0f}p)" if density < 475 else ")"))

@@ -1,4 +1,4 @@
-"""Errors that the command reports without a traceback, and whose fault an error is."""
+"""The errors that the command reports without a traceback, and how any error is classified for retries."""
 
 import errno
 from collections.abc import Iterator
@@ -28,15 +28,40 @@ class FormatError(InputError):
 
 
 class UnreadableFile(InputError):
-    """One file is missing, locked or archived. It is not damaged, and another try may go better."""
+    """One file is missing, locked or archived. It is not damaged, so a rerun tries it again."""
 
 
 class RunFailed(Exception):
     """The input was fine, but the work did not finish."""
 
 
+class TaskError(Exception):
+    """Why one task failed. Workers hand it back as a value, since other classes may not survive the way.
+
+    Its `kind` is `retryable` (the store or the machine failed), `fatal` (every other task would fail too), or says
+    what is wrong with the task's own input: `unreadable`, `bad input`, or `failed` for anything unexpected.
+    """
+
+    def __init__(self, kind: str, reason: str) -> None:
+        super().__init__(kind, reason)
+        self.kind, self.reason, self.retryable = kind, reason, kind == "retryable"
+
+    def __str__(self) -> str:
+        return self.reason
+
+    @classmethod
+    def of(cls, error: Exception) -> "TaskError":
+        if isinstance(error, TaskError):
+            return TaskError(error.kind, error.reason)
+        if is_systemic(error):
+            return cls("fatal" if isinstance(error, InputError) else "retryable", reason_of(error))
+        if isinstance(error, InputError):
+            return cls("unreadable" if isinstance(error, UnreadableFile) else "bad input", reason_of(error))
+        return cls("failed", reason_of(error))
+
+
 def is_systemic(error: Exception) -> bool:
-    """A broken model, GPU or store fails fast. Blamed on the item at hand, it would take most of the queue."""
+    """Whether a model, the GPU or the store is at fault, and not the item at hand."""
     kind = type(error)
     is_of_the_store = kind.__module__.partition(".")[0] in STORE_CLIENTS
     return (
@@ -47,18 +72,18 @@ def is_systemic(error: Exception) -> bool:
 
 
 def reason_of(error: Exception) -> str:
-    is_ours = isinstance(error, InputError | RunFailed | FloatingPointError)
+    is_ours = isinstance(error, InputError | RunFailed | TaskError | FloatingPointError)
     return str(error) if is_ours else f"{type(error).__name__}: {error}"
 
 
 def last_line(error: BaseException) -> str:
-    """Ray's errors hold a worker's traceback, and end with its cause."""
+    """The cause of an error from Ray, whose message is a worker's traceback."""
     return (str(error).strip() or repr(error)).splitlines()[-1].strip()
 
 
 @contextmanager
 def reading_input() -> Iterator[None]:
-    """Tells one file that cannot be opened from a store that is down."""
+    """Raises `UnreadableFile` for one file that cannot be opened, and lets the errors of a failing store pass."""
     try:
         yield
     except InputError as error:
@@ -72,7 +97,7 @@ def reading_input() -> Iterator[None]:
 
 
 def explain(error: "ValidationError | RequestValidationError") -> str:
-    """Pydantic's report as one line: `a.b: unknown field; c: input should be ...`."""
+    """Formats pydantic's report as one line: `a.b: unknown field; c: input should be ...`."""
     problems = []
     for problem in error.errors():
         field = ".".join(map(str, problem["loc"]))

@@ -1,11 +1,10 @@
 """The recipe: every setting of data, models, training and sampling, typed. docs/recipes.md explains each field."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import (
-    BaseModel,
-    ConfigDict,
     Field,
     PositiveFloat,
     PositiveInt,
@@ -16,6 +15,7 @@ from pydantic import (
 from ruamel.yaml import YAML, YAMLError
 from upath import UPath
 
+from hoi_core.effects import Affects, Section
 from hoi_core.errors import InputError, explain
 from hoi_core.store import locate, require_file
 
@@ -23,10 +23,8 @@ Stage: TypeAlias = Literal["keyframe", "video"]
 STAGES: tuple[Stage, ...] = ("keyframe", "video")
 Share = Annotated[float, Field(ge=0, le=1)]
 Side = Annotated[int, Field(gt=0, multiple_of=16)]  # a VAE's 8 times a patch's 2
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+DEFINES_THE_DIT = Affects.WEIGHTS | Affects.ARCHITECTURE
+IN_EVERY_FRAME = Affects.LATENTS | Affects.PIXELS
 
 
 class Tracking(Section):
@@ -42,11 +40,11 @@ class Tracking(Section):
 
 
 class Hole(Section):
-    kind: Literal["union", "paper"] = "union"
+    kind: Annotated[Literal["union", "paper"], IN_EVERY_FRAME | Affects.LAYOUT] = "union"
     margin: Share = 0.03
     feather: Annotated[float, Field(gt=0, le=1)] = 0.1
     keep_faces: bool = True
-    fill: Literal["grey", "smooth"] = "grey"
+    fill: Annotated[Literal["grey", "smooth"], IN_EVERY_FRAME | Affects.LAYOUT] = "grey"
 
 
 class Paste(Section):
@@ -81,8 +79,8 @@ class Pairs(Section):
     colour_jitter: Share = 0.1
     scale_jitter: Share = 0.08
     angle_jitter: Annotated[float, Field(ge=0, le=180)] = 6
-    keyframe_blur: Annotated[float, Field(ge=0)] = 1
-    validation_share: Share = 0.05
+    keyframe_blur: Annotated[float, Field(ge=0), Affects.VIDEO_LATENTS] = 1
+    validation_share: Annotated[Share, Affects.NOTHING] = 0.05
 
 
 class Clips(Section):
@@ -90,11 +88,11 @@ class Clips(Section):
 
     longest: PositiveFloat = 20
     least_area: Share = 0.001
-    drop_duplicates: bool = True
+    drop_duplicates: Annotated[bool, Affects.NOTHING] = True
 
 
 class Actors(Section):
-    """What is not set follows from the cluster's size and `cluster.gpu`."""
+    """One stage's actor pool. What is not set follows from the cluster's size and `cluster.gpu`."""
 
     count: PositiveInt | None = None
     cpus: PositiveFloat | None = None
@@ -128,7 +126,7 @@ class Lora(Section):
 class Training(Section):
     steps: PositiveInt
     batch: PositiveInt
-    micro_batch: PositiveInt = 1
+    micro_batch: Annotated[PositiveInt, Affects.NOTHING] = 1
     learning_rate: PositiveFloat
     muon: PositiveFloat | None = None
     warmup: Annotated[int, Field(ge=0)] = 0
@@ -170,14 +168,15 @@ class Sampling(Section):
 
 
 class Dit(Section):
-    base: Base | None = None
-    transformer: dict[str, Any] | None = None
-    codec: CodecChoice = CodecChoice()
-    prompt: str = ""
-    negative_prompt: str = ""
-    prediction: Literal["velocity", "correction"] = "velocity"
-    training: Training
-    sampling: Sampling
+    family: Annotated[str, DEFINES_THE_DIT | Affects.LATENTS] = "wan"
+    base: Annotated[Base | None, DEFINES_THE_DIT] = None  # latents go by its encoders' weights, not by its name
+    transformer: Annotated[dict[str, Any] | None, DEFINES_THE_DIT] = None
+    codec: Annotated[CodecChoice, DEFINES_THE_DIT | Affects.LATENTS] = CodecChoice()
+    prompt: Annotated[str, DEFINES_THE_DIT] = ""
+    negative_prompt: Annotated[str, DEFINES_THE_DIT] = ""
+    prediction: Annotated[Literal["velocity", "correction"], DEFINES_THE_DIT] = "velocity"
+    training: Annotated[Training, Affects.WEIGHTS]
+    sampling: Annotated[Sampling, Affects.DIT_PIXELS]
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
@@ -193,10 +192,15 @@ class Dit(Section):
 
 
 class KeyframeDit(Dit):
-    conditioning: Literal["channels", "tokens"] = "channels"
-    panel: Share = 0.5
-    embedded_guidance: float = 1
-    text_tokens: PositiveInt = 512
+    family: Annotated[str, DEFINES_THE_DIT | Affects.LATENTS] = "flux"
+    conditioning: Annotated[Literal["channels", "tokens"], DEFINES_THE_DIT] = "channels"
+    panel: Annotated[Share, Affects.LATENTS | Affects.WEIGHTS | Affects.DIT_PIXELS] = 0.5
+    embedded_guidance: Annotated[float, Affects.WEIGHTS | Affects.DIT_PIXELS] = 1
+    text_tokens: Annotated[PositiveInt, DEFINES_THE_DIT] = 512
+
+    def panel_width(self, view_width: int) -> int:
+        """The width of the product's half of the key-frame canvas, in pixels that make whole tokens."""
+        return 16 * math.ceil(view_width * self.panel / 16)
 
 
 class Vace(Section):
@@ -249,7 +253,7 @@ class Cluster(Section):
 
 
 class Upkeep(Section):
-    """What a run does besides learning. This too may change when it resumes."""
+    """Logging, validation and checkpointing. These too may change when it resumes."""
 
     log_every: PositiveInt = 10
     validate_every: PositiveInt = 500
@@ -263,7 +267,7 @@ class Upkeep(Section):
 class Rendering(Section):
     """How results are made. Beyond rounding, only `crf` changes them."""
 
-    crf: Annotated[int, Field(ge=1, le=51)] = 18
+    crf: Annotated[int, Field(ge=1, le=51), Affects.PIXELS] = 18
     chunk: PositiveInt = 120
     gpu: bool | None = None
     workers: PositiveInt | None = None
@@ -278,31 +282,40 @@ class Rendering(Section):
 
 
 class Recipe(Section):
-    seed: int = 0
-    tracking: Tracking = Tracking()
-    hole: Hole = Hole()
-    placement: Placement = Placement()
-    views: Views
-    fusion: bool = True
-    use_keyframe: bool = True
-    colour_anchor: bool = True
-    paste: Paste = Paste()
-    clips: Clips = Clips()
-    pairs: Pairs = Pairs()
+    seed: Annotated[int, Affects.CLIPS | Affects.WEIGHTS] = 0
+    tracking: Annotated[Tracking, Affects.CLIPS | Affects.PIXELS] = Tracking()
+    hole: Annotated[Hole, IN_EVERY_FRAME] = Hole()
+    placement: Annotated[Placement, IN_EVERY_FRAME | Affects.LAYOUT] = Placement()
+    views: Annotated[Views, Affects.LATENTS | Affects.WINDOW_PIXELS]
+    fusion: Annotated[bool, Affects.VIDEO_LATENTS | Affects.LAYOUT | Affects.DIT_PIXELS] = True
+    use_keyframe: Annotated[bool, Affects.VIDEO_LATENTS | Affects.LAYOUT | Affects.DIT_PIXELS] = True
+    colour_anchor: Annotated[bool, Affects.WINDOW_PIXELS] = True
+    paste: Annotated[Paste, Affects.WINDOW_PIXELS] = Paste()
+    clips: Annotated[Clips, Affects.CLIPS] = Clips()
+    pairs: Annotated[Pairs, Affects.LATENTS] = Pairs()
     keyframe: KeyframeDit
     video: Dit
-    vace: Vace = Vace()
-    judges: Judges = Judges()
-    preparation: Preparation = Preparation()
-    cluster: Cluster = Cluster()
-    upkeep: Upkeep = Upkeep()
-    rendering: Rendering = Rendering()
+    vace: Annotated[Vace, Affects.VACE_PIXELS] = Vace()
+    judges: Annotated[Judges, Affects.NOTHING] = Judges()
+    preparation: Annotated[Preparation, Affects.ACTORS] = Preparation()
+    cluster: Annotated[Cluster, Affects.NOTHING] = Cluster()
+    upkeep: Annotated[Upkeep, Affects.NOTHING] = Upkeep()
+    rendering: Annotated[Rendering, Affects.NOTHING] = Rendering()
 
     @model_validator(mode="after")
     def _ranks_agree(self) -> Self:
         if self.rendering.ulysses > 1 and self.video.sampling.reuse_below:
             raise ValueError("under rendering.ulysses, GPUs could disagree on video.sampling.reuse_below: use one")
         return self
+
+    @classmethod
+    def from_stored(cls, fields: Mapping[str, Any]) -> Self:
+        """The recipe of a dataset, run or bundle. A field that it lacks means the behaviour that it was made with."""
+        return cls.model_validate(cls.with_legacy(fields, fields))
+
+    def dump_stage(self, stage: Stage, effects: Affects) -> dict[str, Any]:
+        """Like `dump`, without the other stage's section."""
+        return {name: value for name, value in self.dump(effects).items() if name == stage or name not in STAGES}
 
     def model_of(self, stage: Stage) -> Dit:
         return self.keyframe if stage == "keyframe" else self.video
@@ -312,15 +325,20 @@ class Recipe(Section):
 
 
 def differences(ours: Any, theirs: Any, prefix: str = "") -> list[str]:
-    """`a.b is 1, not 2` for each field of `theirs` that differs from `ours`."""
+    """Says `a.b is 1, not 2` for each field of `theirs` that differs from `ours`."""
     if isinstance(ours, dict) and isinstance(theirs, dict):
         keys = sorted({*ours, *theirs})
         return [line for key in keys for line in differences(ours.get(key), theirs.get(key), f"{prefix}{key}.")]
     return [] if ours == theirs else [f"{prefix[:-1]} is {theirs}, not {ours}"]
 
 
-def build_recipe(fields: Mapping[str, Any], overrides: Iterable[str] = ()) -> Recipe:
-    """Validates `fields` after applying each `a.b=c` of `overrides`."""
+def build_recipe(
+    fields: Mapping[str, Any], overrides: Iterable[str] = (), stored: Mapping[str, Any] | None = None
+) -> Recipe:
+    """Validates `fields` after applying each `a.b=c` of `overrides`.
+
+    `stored` is the recipe of the dataset or bundle at hand, whose behaviour a newer default must not change.
+    """
     for override in overrides:
         name, equals, text = override.partition("=")
         if not equals:
@@ -329,6 +347,8 @@ def build_recipe(fields: Mapping[str, Any], overrides: Iterable[str] = ()) -> Re
         for key in reversed(name.strip().split(".")):
             change = {key: change}
         fields = _merge(fields, change)
+    if stored:
+        fields = Recipe.with_legacy(fields, stored)
     try:
         return Recipe.model_validate(_merge({"vace": Vace().model_dump()}, fields))
     except ValidationError as error:
@@ -336,7 +356,7 @@ def build_recipe(fields: Mapping[str, Any], overrides: Iterable[str] = ()) -> Re
 
 
 def read_recipe(name: str, built_in: Mapping[str, UPath], _children: tuple[UPath, ...] = ()) -> dict[str, Any]:
-    """The fields of a built-in recipe or a YAML file, over those of the recipe that it `extends`."""
+    """Reads the fields of a built-in recipe or a YAML file, over those of the recipe that it `extends`."""
     path = built_in.get(name) or (_children[-1].parent / name if _children and "://" not in name else locate(name))
     if not path.exists():
         raise InputError(f"recipe {name} is neither a file nor one of: {', '.join(sorted(built_in))}")

@@ -97,7 +97,7 @@ def write_json(destination: UPath, content: dict[str, Any]) -> None:
 
 
 def check_version(found: object, supported: int, what: str) -> None:
-    if found != supported:
+    if found not in range(1, supported + 1):
         raise FormatError(f"{what} has format version {found}, and this release reads {supported}: upgrade idit-hoi")
 
 

@@ -56,23 +56,23 @@ def serving(folder, model, *flags, **launch):
 
 
 @contextmanager
-def service(model, store, before_step=lambda order, step: None, **changes):
+def service(model, store, before_window=lambda spec, task: None, **changes):
     """Without Ray: the real API and workers, in threads. One slot for each pool, and two for tracking."""
     defaults = {"allowed": (), "max_upload_bytes": 10**6, "max_jobs": 20, "keep_hours": 1}
     settings = Settings(store, store / "cache", **defaults | changes)
     open_store(settings)
-    painter, finisher = model.bundle and RenderWorker(model, "cpu"), EncodeWorker(model, settings)
+    renderer, encoder = model.denoises and RenderWorker(model, "cpu"), EncodeWorker(model, settings)
 
-    def render(order, step):
-        return before_step(order, step) or painter.render([(order, step)])[0]
+    def render(spec, task):
+        return before_window(spec, task) or renderer.render([(spec, task)])[0]
 
-    methods = (TrackWorker(model, settings, "cpu").prepare, render, finisher.encode, finisher.finish)
-    gates = {
+    methods = (TrackWorker(model, settings, "cpu").prepare, render, encoder.encode, encoder.finish)
+    slots = {
         "prepare": PrioritySemaphore(2, kept_for_previews=1),
         "render": PrioritySemaphore(1),
         "encode": PrioritySemaphore(1),
     }
-    workers = Workers(*(partial(asyncio.to_thread, method) for method in methods), gates)
+    workers = Workers(*(partial(asyncio.to_thread, method) for method in methods), slots)
     port = free_port()
     server = uvicorn.Server(
         uvicorn.Config(build_api(JobManager(settings, workers), model), port=port, log_level="error")

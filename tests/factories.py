@@ -1,16 +1,17 @@
 """Videos, photos and a bundle for the tests of long videos, catalogs and the service."""
 
 import numpy as np
+import pyarrow.parquet as pq
 import torch
 from PIL import Image
 from safetensors.torch import save_file
 
 from hoi_core.bundle import MARKER, VERSION
 from hoi_core.media.video import Video
-from hoi_core.models.architecture import blank_prompts, config_of, transformer_class
+from hoi_core.models.families import family_of
+from hoi_core.models.family import PROMPTS
 from hoi_core.recipe import STAGES
 from hoi_core.store import write_json
-from hoi_core.training.checkpoint import PROMPTS
 from scenes import joined, square_shot, write_masks
 from support import QUICK, recipe_of
 from videos import write_video
@@ -23,13 +24,13 @@ def write_random_bundle(folder, seed):
     """Untrained, it still adds to its condition something that depends on all that it is told."""
     torch.manual_seed(seed)
     for stage in STAGES:
-        config = config_of(stage, RECIPE)
-        transformer = transformer_class(stage)(**config)
+        family = family_of(RECIPE, stage)
+        transformer = family.transformer_class()(**(config := family.config()))
         transformer.proj_out.weight.data *= 0.2
         transformer.save_pretrained(str(folder / stage / "transformer"))
-        save_file(blank_prompts(stage, RECIPE, config), str(folder / stage / PROMPTS))
+        save_file(family.blank_prompts(config), str(folder / stage / PROMPTS))
     stages = {stage: {"step": 0, "prompt_dropout": 0} for stage in STAGES}
-    write_json(folder / MARKER, {"version": VERSION, "stages": stages, "recipe": RECIPE.model_dump(mode="json")})
+    write_json(folder / MARKER, {"version": VERSION, "stages": stages, "recipe": RECIPE.dump()})
     return folder
 
 
@@ -59,3 +60,11 @@ def as_arguments(source):
 
 def pixels_of(path):
     return np.stack(list(Video(path).frames())).astype(int)
+
+
+def mark_as_an_hour_each(windows):
+    """Makes each stored window say that it took an hour, so that a result's time tells how many were kept."""
+    for path in windows:
+        pq.write_table(pq.read_table(path).replace_schema_metadata({"seconds": "3600"}), path)
+        for chunk in list(path.parent.glob("chunk-*.json")):
+            chunk.unlink()

@@ -3,24 +3,27 @@
 import re
 import subprocess
 import sys
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pytest
 
-from hoi_core.dataset.shards import Dataset, encoding_of
+from hoi_core.dataset.encoding import encoding_of
+from hoi_core.dataset.shards import Dataset
 from hoi_core.layout.geometry import rotate_points
-from hoi_core.preparation.cut import CutStage
-from hoi_core.preparation.encode import LatentStage
-from hoi_core.preparation.items import Item, rejoined
+from hoi_core.preparation.items import Item, has_all_parts, rejoined
 from hoi_core.preparation.selection import select
-from hoi_core.preparation.stage import Workspace
-from hoi_core.preparation.track import TrackStage
+from hoi_core.preparation.stages import CutStage, LatentStage, TrackStage, Workspace
 from hoi_core.recipe import STAGES
 from hoi_core.tables.sources import list_videos
 from hoi_jobs import api
 from hoi_jobs.api.arguments import validated
 from hoi_jobs.parser import build_parser
 from hoi_jobs.resolve import open_recipe
+from hoi_pipelines.cluster.pools import Pool
+from hoi_pipelines.executor import Executor, JobStage
 
 ROOT = Path(__file__).parents[1]
 
@@ -44,6 +47,14 @@ QUICK = [
 ONE_WORKER = ["--set", "rendering.workers=1", "--set", "rendering.encoders=1"]
 
 
+@contextmanager
+def executor(kind):
+    """For the block, jobs run on `ray`, or `local` in this process."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOI_EXECUTOR", kind)
+        yield
+
+
 def recipe_of(name="small", *overrides):
     return open_recipe(name, overrides)
 
@@ -59,14 +70,10 @@ def as_flags(overrides):
 
 
 def run_stages(rows, workspace):
-    """An item for each row, through `hoi prepare`'s stages without Ray."""
-    stages, finished = [stage(workspace) for stage in (CutStage, TrackStage, LatentStage)], []
-    for row in rows:
-        items = [Item(row=row)]
-        for stage in stages:
-            items = [result for item in items for result in stage(item)]
-        finished.append(rejoined(items))
-    return finished
+    """An item for each row, through `hoi prepare`'s stages in this process."""
+    stages = [JobStage(partial(stage, workspace), Pool(1, 1)) for stage in (CutStage, TrackStage, LatentStage)]
+    results = Executor(restarts=0).run([Item(row=row) for row in rows], lambda _: stages, has_all_parts)
+    return [rejoined(parts) for parts in results]
 
 
 def prepare_here(source, recipe, root):

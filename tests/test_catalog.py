@@ -1,41 +1,59 @@
-"""`hoi catalog` on a real Ray: what it renders, what it leaves alone, and what it says."""
+"""`hoi catalog`: what it renders, what it leaves alone, and what it says."""
 
 import re
 import shutil
 import threading
 from contextlib import suppress
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from factories import BLUE, GREEN, RECIPE, as_arguments, pixels_of, write_photo, write_random_bundle, write_source
+from factories import (
+    BLUE,
+    GREEN,
+    RECIPE,
+    as_arguments,
+    mark_as_an_hour_each,
+    pixels_of,
+    write_photo,
+    write_random_bundle,
+    write_source,
+)
 from hoi_core.bundle import Bundle
 from hoi_core.catalog.folder import Folder
-from hoi_core.catalog.pairs import file_name, list_pairs
 from hoi_core.catalog.plan import CatalogPlan, Request
 from hoi_core.catalog.results import write_results
 from hoi_core.lease import lease
 from hoi_core.media.masks import masks_digest
 from hoi_core.metrics.scores import Scores
 from hoi_core.render.renderer import Renderer
+from hoi_core.render.worker import WindowWorker
 from hoi_core.store import content_digest, locate
+from hoi_core.tables.pairs import file_name, list_pairs
 from hoi_core.tables.sources import list_products, list_videos
 from hoi_jobs.cli import main
-from hoi_pipelines.cluster.session import ray_session
 from hoi_pipelines.mlflow_runs import connect
 from nodes import in_background, kill_family, wait_for
-from support import ONE_WORKER, command_line
+from support import ONE_WORKER, command_line, executor
 
+NO_DINOV2 = ["--set", "judges.dinov2=null"]
 CLIMBER = "../<b>up"
 PRODUCTS = f"id,image,scale,name\n00123,green.png,,Tea\n{CLIMBER},blue.png,1,=1+1\nbad,bad.jpg,,Broken\n"
 
 
 @pytest.fixture(scope="module", autouse=True)
-def one_ray(private_home):
-    with ray_session():
+def in_this_process(private_home):
+    with executor("local"):
+        yield
+
+
+@pytest.fixture
+def on_ray(one_ray):
+    with executor("ray"):
         yield
 
 
@@ -121,6 +139,45 @@ def test_every_pair_has_a_row_and_a_bad_photo_fails_only_its_own(made):
     assert [len(snapshot(root / "out/_catalog/cache" / kind)) for kind in ("surveys", "products")] == [2, 2]
 
 
+def test_ray_gives_the_same_results(on_ray, made, root, bundle):
+    shutil.rmtree(root / "out")
+    rows = catalog(root, bundle, "--max-gpu-hours", 1, *ONE_WORKER)
+    assert {pair: row["status"] for pair, row in rows.items()} == {pair: row["status"] for pair, row in made[2].items()}
+    for output in filter(None, (row["output"] for row in rows.values())):
+        assert np.abs(pixels_of(root / "out" / output) - pixels_of(made[0] / "out" / output)).mean() < 0.5
+    client, experiment = connect()
+    (run,) = client.search_runs([experiment], f"tags.catalog = '{root / 'out'}'")
+    assert run.data.metrics["gpu_hours"] > 0  # the workers' shared counter
+
+
+@pytest.mark.slow
+def test_a_draft_is_scored_by_dinov2(root):
+    (root / "products.csv").write_text("id,image\nnew,green.png")
+    assert 0 < catalog(root, "draft", "--limit", 1, status=0)["cuts", "new"]["fidelity"] < 1
+
+
+def test_a_chunk_is_encoded_before_the_later_windows_of_its_shot_are_denoised(folder, bundle, monkeypatch):
+    write_videos(folder, long=write_source(folder, "long", 21))
+    (folder / "products.csv").write_text(f"id,image\ngreen,{write_photo(folder / 'green.png')}")
+    chunks_stored, run = [], WindowWorker.run
+
+    def watched(worker, todo):
+        chunks_stored.append(len(list(folder.rglob("chunk-*.clip"))))
+        run(worker, todo)
+
+    monkeypatch.setattr(WindowWorker, "run", watched)
+    catalog(folder, bundle, status=0)
+    assert chunks_stored == [0, 0, 0, 1, 1, 2]
+
+
+def test_a_pair_that_was_finished_by_a_worker_that_then_failed_is_not_made_again(root, bundle, monkeypatch):
+    (root / "products.csv").write_text("id,image\nnew,green.png")
+    monkeypatch.setattr("hoi_pipelines.executor.LONGEST_BACKOFF", 0)
+    monkeypatch.setattr("hoi_core.catalog.stages.remove_folder", clean_up := Mock(side_effect=OSError("lost")))
+    rows = catalog(root, bundle, status=0)
+    assert ([rows[video, "new"]["status"] for video in ("cuts", "plain")], clean_up.call_count) == (["done"] * 2, 2)
+
+
 def test_the_run_is_in_mlflow(made):
     client, experiment = connect()
     (run,) = client.search_runs([experiment], f"tags.catalog = '{made[0] / 'out'}'")
@@ -165,7 +222,7 @@ def test_another_model_makes_results_stale_and_redoes_them_only_when_asked(root,
     assert "0 stale, 2 current" in dry_run(root, folder / "moved", "--set", "rendering.chunk=50")
     assert catalog(root, newer, status=0)["plain", "00123"]["status"] == "stale"
     assert not rewritten(root / "out", before)
-    rows = catalog(root, "draft", "--refresh", "all", "--limit", 1, status=0)
+    rows = catalog(root, "draft", "--refresh", "all", "--limit", 1, *NO_DINOV2, status=0)
     assert [rows[video, "00123"]["status"] for video in ("cuts", "plain")] == ["done", "stale"]
     assert rewritten(root / "out", before) == {"cuts/00123.mp4"}
 
@@ -209,7 +266,7 @@ def test_a_cap_stops_the_dits_and_keeps_their_windows(root, bundle, dry_run):
 
 
 @pytest.mark.full
-def test_after_sigkill_no_stored_window_is_made_again_and_the_result_is_the_same(folder, bundle):
+def test_after_sigkill_no_stored_window_is_made_again_and_the_result_is_the_same(on_ray, folder, bundle):
     source = write_source(folder, "long", 150, 130)
     write_videos(folder, long=source)
     write_photo(folder / "green.png")
@@ -217,13 +274,10 @@ def test_after_sigkill_no_stored_window_is_made_again_and_the_result_is_the_same
     with in_background(command_line(*arguments_for(folder, bundle)), folder / "log") as job:
         wait_for(lambda: len(list(folder.rglob("window-*"))) > 20 or job.poll() is not None)
         kill_family(job)
-    stored = {path: pq.read_schema(path).metadata[b"seconds"] for path in folder.rglob("window-*")}
+    stored = list(folder.rglob("window-*"))
     assert 20 < len(stored) < 73, (folder / "log").read_text()
     assert not list(folder.glob("out/long/*.mp4"))
-    for path in stored:  # each says that it took an hour, so the result's time tells how many were kept
-        pq.write_table(pq.read_table(path).replace_schema_metadata({"seconds": "3600"}), path)
-    for path in list(folder.rglob("chunk-*.json")):
-        path.unlink()
+    mark_as_an_hour_each(stored)
     row = catalog(folder, bundle, *ONE_WORKER, status=0)["long", "green"]
     assert row["gpu_seconds"] // 3600 == len(stored)
 
@@ -234,11 +288,11 @@ def test_after_sigkill_no_stored_window_is_made_again_and_the_result_is_the_same
 
 
 @pytest.mark.full
-def test_a_killed_renderer_costs_another_round_in_the_same_run(folder, bundle, monkeypatch, capsys):
+def test_a_killed_renderer_costs_another_round_in_the_same_run(on_ray, folder, bundle, monkeypatch, capsys):
     write_videos(folder, long=write_source(folder, "long", 300))
     write_photo(folder / "green.png")
     (folder / "products.csv").write_text("id,image\none,green.png\ntwo,green.png")
-    monkeypatch.setattr("hoi_pipelines.catalog_rounds.MESSAGES_A_WAVE", 1)
+    monkeypatch.setattr("hoi_pipelines.executor.ITEMS_A_WAVE", 1)
 
     def kill_the_actors():
         wait_for(lambda: len(list(folder.rglob("window-*"))) > 5)
@@ -252,11 +306,11 @@ def test_a_killed_renderer_costs_another_round_in_the_same_run(folder, bundle, m
     assert "another round" in capsys.readouterr().err
 
 
-@pytest.mark.full
-def test_a_pair_whose_store_keeps_failing_fails_with_that_cause(root, bundle):
+def test_a_pair_whose_store_keeps_failing_fails_with_that_cause(root, monkeypatch):
+    monkeypatch.setattr("hoi_pipelines.executor.LONGEST_BACKOFF", 0)
     (root / "products.csv").write_text("id,image\nnew,green.png")
     (root / "out/plain/new.mp4").mkdir()
-    rows = catalog(root, "draft", *ONE_WORKER)
+    rows = catalog(root, "draft", *NO_DINOV2)
     assert [rows[video, "new"]["status"] for video in ("cuts", "plain")] == ["done", "failed"]
     assert "Is a directory" in rows["plain", "new"]["reason"]
 
@@ -273,7 +327,7 @@ def test_a_pair_whose_store_keeps_failing_fails_with_that_cause(root, bundle):
 )
 def test_a_wrong_table_is_refused_before_any_work(root, capsys, table, content, cause):
     (root / table).write_text(content)
-    before, flags = snapshot(root), ["--pairs", root / table] * (table == "pairs.csv")
+    before, flags = snapshot(root), ["--pairs", root / table] if table == "pairs.csv" else []
     assert main(arguments_for(root, "draft", *flags)) == 2
     assert cause in capsys.readouterr().err
     assert snapshot(root) == before

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from hoi_core.catalog.pairs import RESULTS, REVIEW, STATE, file_name
+from hoi_core.tables.pairs import RESULTS, REVIEW, STATE, file_name
 
 IDS = st.text(st.sampled_from("a./\\%2Ff :\0\n手\udcff"), min_size=1, max_size=6) | st.text(min_size=1, max_size=400)
 

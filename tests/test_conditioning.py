@@ -43,7 +43,7 @@ def test_the_cosine_codec_is_causal_like_the_vae_and_keeps_what_it_encodes():
 
 def test_fusion_is_equation_one():
     hole, fusing = HOLE * 0.75, conditioner()
-    encode, source, product = fusing.codecs["video"].encode, pixels(0), pixels(1)
+    encode, source, product = fusing.autoencoders["video"].encode, pixels(0), pixels(1)
     m = hole[:, :, :2, ::4, ::4]
     masked = encode(source * (1 - hole))[:, :, 1:]
     window = Window(source, product, hole)
@@ -69,9 +69,9 @@ def test_without_a_key_frame_frame_zero_has_a_hole_like_the_rest():
 
 def test_the_smooth_fill_comes_from_around_the_hole_alone():
     swap, recipe = StudioSwap(0, 1, 160, 120), recipe_of("small")
-    layout, wall = swap.layout(recipe), np.full((1, 120, 160, 3), (200, 90, 40), np.uint8)
+    layout, wall = swap.inputs(recipe).layout, np.full((1, 120, 160, 3), (200, 90, 40), np.uint8)
     with_object = np.where(swap.source[0].product[..., None], np.uint8(255), wall)
-    window = Window.seen(with_object, [0], layout, swap.scene.view, recipe.hole)
+    window = Window.from_crops(with_object, [0], layout, swap.scene.view, recipe.hole)
     assert np.array_equal(to_frames(window.masked), wall)
 
 

@@ -1,4 +1,6 @@
-"""`hoi evaluate` on a real Ray and MLflow, with studio swaps whose right answer is known."""
+"""`hoi evaluate` with a real MLflow, with studio swaps whose right answer is known."""
+
+from unittest.mock import Mock
 
 import cv2
 import numpy as np
@@ -11,8 +13,8 @@ from hoi_core.store import locate
 from hoi_core.studio.files import write_clip
 from hoi_core.studio.swaps import StudioSwap
 from hoi_jobs.cli import main
-from hoi_pipelines.cluster.session import ray_session
 from hoi_pipelines.mlflow_runs import connect
+from support import executor
 from videos import write_video
 
 IDS, FRAMES = ("00123", "<b>two", "three", "four"), 10
@@ -21,8 +23,14 @@ NO_JUDGES = [*ONLY_DINOV2, "--set", "judges.dinov2=null"]
 
 
 @pytest.fixture(scope="module", autouse=True)
-def one_ray(private_home):
-    with ray_session():
+def in_this_process(private_home):
+    with executor("local"):
+        yield
+
+
+@pytest.fixture
+def on_ray(one_ray):
+    with executor("ray"):
         yield
 
 
@@ -78,6 +86,7 @@ def gated(root):
     return evaluate(root, root / "gated", *flags, status=1)
 
 
+@pytest.mark.slow
 def test_a_wrong_product_fails_the_gate(root, gated):
     worse = {metric for (_, metric, _), row in gated.items() if row["clearly_worse"]}
     assert {"hole_psnr", "hole_ssim", "product_score"} <= worse
@@ -95,6 +104,7 @@ def test_a_wrong_product_fails_the_gate(root, gated):
     assert (run.data.tags["gate"], run.data.metrics["cross/difference/fidelity.low"]) == ("failed", change["low"])
 
 
+@pytest.mark.slow
 def test_a_metric_without_weights_is_missing_and_its_stand_in_has_another_name(root, gated):
     for metric, stand_in in {
         "fid": "frechet_dinov2",
@@ -115,6 +125,7 @@ def test_the_page_has_the_verdict_and_each_swap_side_by_side(root, gated, page):
     assert [len(Video(root / "gated" / source)) for source in sources] == [FRAMES] * 4
 
 
+@pytest.mark.slow
 def test_the_better_model_passes_and_no_video_is_scored_twice(root, gated, folder):
     (root / "gated").copy(folder / "out")
     before = {card: card.stat().st_mtime_ns for card in (folder / "out").glob("_evaluation/cards/*")}
@@ -124,7 +135,6 @@ def test_the_better_model_passes_and_no_video_is_scored_twice(root, gated, folde
     assert {card: card.stat().st_mtime_ns for card in (folder / "out").glob("_evaluation/cards/*")} == before != {}
 
 
-@pytest.mark.full
 def test_a_bad_result_costs_only_its_row_but_cannot_pass_a_gate(root, folder, capsys):
     (root / "true").copy(folder / "results")
     (folder / "results" / "three" / "p2.mp4").unlink()
@@ -135,6 +145,24 @@ def test_a_bad_result_costs_only_its_row_but_cannot_pass_a_gate(root, folder, ca
     assert reasons[:2] == [None, None] and "has no video" in reasons[2] and "has 3 frames" in reasons[3]
     evaluate(root, folder / "out", *flags, "--baseline", root / "true", status=1)
     assert "lacks 2 of the baseline's videos" in capsys.readouterr().err
+
+
+def test_ray_gives_the_same_scores(on_ray, root, folder):
+    flags = ["--results", root / "wrong", *paired(root), *NO_JUDGES]
+    with_ray = evaluate(root, folder / "ray", *flags)
+    with executor("local"):
+        without = evaluate(root, folder / "local", *flags)
+    means = [{key: row["mean"] for key, row in summary.items()} for summary in (with_ray, without)]
+    assert means[0] == pytest.approx(means[1]) and means[0]["cross", "hole_psnr", "model"] > 0
+
+
+def test_a_store_that_keeps_failing_ends_the_evaluation_without_a_verdict(root, folder, monkeypatch, capsys):
+    monkeypatch.setattr("hoi_pipelines.executor.LONGEST_BACKOFF", 0)
+    monkeypatch.setattr("hoi_core.evaluation.stages.score_video", Mock(side_effect=OSError("the store is down")))
+    flags = ["--results", root / "true", "--baseline", root / "wrong", *paired(root), *NO_JUDGES]
+    assert main(list(map(str, ["evaluate", root / "clips.csv", "--out", folder, *flags]))) == 1
+    assert "4 items met a failing store or machine" in capsys.readouterr().err
+    assert not (folder / "summary.parquet").exists()
 
 
 def test_renderers_are_scored_on_both_tasks_and_render_only_the_frames_that_count(root, bundle, folder):

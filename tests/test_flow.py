@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from hoi_core.models.denoisers import make_denoiser
-from hoi_core.models.flow import flow_loss, sample
+from hoi_core.models.families import family_of
+from hoi_core.models.flow import Denoiser, flow_loss, sample
 from hoi_core.recipe import STAGES
 from support import for_both, recipe_of
 
@@ -22,15 +22,15 @@ class NoTransformer:
 
 def oracle(stage, *overrides, name="wan14b", error=0.0):
     """A denoiser whose DiT is replaced by the right answer plus `error`."""
-    denoiser = make_denoiser(stage, recipe_of(name, *overrides), NoTransformer(), {}, torch.float32)
+    denoiser = Denoiser(family_of(recipe_of(name, *overrides), stage), NoTransformer(), {})
 
-    def predict(noisy, sigma, cond):
+    def predict(transformer, noisy, sigma, cond):
         if name == "small":  # it predicts a correction to the condition
             return DATA - cond["condition"] + error
         # noisy = (1 - sigma) data + sigma noise, and the velocity is noise - data.
         return (noisy - DATA) / sigma.view(-1, 1, 1, 1, 1) + error
 
-    denoiser.predict = predict
+    denoiser.family.predict = predict
     return denoiser
 
 
@@ -68,5 +68,5 @@ def test_the_huber_loss_is_linear_in_large_errors():
 def test_guidance_moves_away_from_the_negative_prompt():
     denoiser = oracle("video", "video={sampling: {guidance: 3, euler: true}, training: {prompt_dropout: 0.1}}")
     denoiser.prompts = {"text": torch.tensor([1.0, 0.0]).view(2, 1, 1, 1, 1)}  # the clean value that each asks for
-    denoiser.predict = lambda noisy, sigma, cond: (noisy - cond["text"]) / sigma.view(-1, 1, 1, 1, 1)
+    denoiser.family.predict = lambda _, noisy, sigma, cond: (noisy - cond["text"]) / sigma.view(-1, 1, 1, 1, 1)
     assert torch.allclose(sample(denoiser, {"condition": CONDITION}, SEEDS), torch.tensor(3.0), atol=1e-4)

@@ -1,9 +1,8 @@
-"""A video in steps and chunks: every frame once, the same result as in one piece, and no window made twice."""
+"""A video in windows and chunks: every frame once, the same result as in one piece, and no window made twice."""
 
 import av
 import numpy as np
 import pytest
-import torch
 
 from factories import RECIPE, as_arguments, write_photo, write_source
 from hoi_core.bundle import Bundle
@@ -13,11 +12,12 @@ from hoi_core.media import video as reader
 from hoi_core.media.mp4 import write_mp4
 from hoi_core.media.photo import read_photo
 from hoi_core.media.video import Video
-from hoi_core.render.dit import DitRenderer
+from hoi_core.recipe import build_recipe
+from hoi_core.render.dit import BundleDit
+from hoi_core.render.generator import SwapInputs
 from hoi_core.render.renderer import Renderer
-from hoi_core.render.steps import plan_steps
-from hoi_core.render.swap import swap_frames
-from hoi_core.studio.swaps import StudioSwap
+from hoi_core.render.worker import WindowWorker
+from hoi_core.studio.swaps import render_frames
 from hoi_core.tracking.boxes import fit_boxes
 from hoi_jobs.cli import main
 from scenes import joined, square_shot, write_masks
@@ -34,10 +34,10 @@ def reenact(source, folder, model, *flags):
 
 
 @pytest.fixture
-def posed(monkeypatch):
-    """Fills up with the first frame that each step makes."""
-    calls, pose = [], DitRenderer.pose
-    monkeypatch.setattr(DitRenderer, "pose", lambda self, step, *a: calls.append(step.made[0]) or pose(self, step, *a))
+def started(monkeypatch):
+    """Fills up with the first frame that each window task makes."""
+    calls, run = [], WindowWorker.run
+    monkeypatch.setattr(WindowWorker, "run", lambda self, todo: calls.append(todo[0][1].outputs[0]) or run(self, todo))
     return calls
 
 
@@ -61,7 +61,7 @@ def test_each_frame_comes_once_in_order_with_its_time_and_sound(folder, bundle, 
     assert Video(folder / "out.mp4").timeline.end == Video(source["video"]).timeline.end
 
 
-def test_steps_and_chunks_give_the_pixels_of_one_pass_across_cuts_and_absences(folder, bundle, monkeypatch, posed):
+def test_windows_and_chunks_give_the_pixels_of_one_pass_across_cuts_and_absences(folder, bundle, monkeypatch, started):
     absent, chunks = [0, 12, 13, 33], {}
     source = write_source(folder, "in", 20, 14, absent=absent)
 
@@ -71,50 +71,39 @@ def test_steps_and_chunks_give_the_pixels_of_one_pass_across_cuts_and_absences(f
 
     monkeypatch.setattr("hoi_core.render.chunks.write_mp4", watched)
     assert reenact(source, folder, bundle, "--seed", 5) == 0
-    assert posed == [1, 2, 6, 10, 14, 15, 19, 20, 21, 25, 29]
+    assert started == [1, 2, 6, 10, 14, 15, 19, 20, 21, 25, 29]
 
     video, masks = Video(source["video"]), joined(square_shot(0, 20), square_shot(1, 14))[1]
     masks[absent] = False
-    layout = plan_swap(
-        fit_boxes(masks, 25, [20]), Product(read_photo(folder / "photo.png")), (48, 64), RECIPE, old=masks
+    boxes, product = fit_boxes(masks, 25, [20]), Product(read_photo(folder / "photo.png"))
+    inputs = SwapInputs(
+        lambda span: video.frames(span=span), boxes, plan_swap(boxes, product, (48, 64), RECIPE, old=masks)
     )
-    dits = DitRenderer(*Bundle.open(bundle).load(RECIPE, torch.device("cpu")), seed=5)
+    in_one_piece = Renderer.of("", build_recipe(RECIPE.dump(), ["rendering.chunk=99"]), Bundle.open(bundle))
     in_chunks = [frame for start in sorted(chunks) for frame in chunks[start]]
-    assert np.array_equal(in_chunks, list(swap_frames(video.frames(), layout, dits)))
+    assert np.array_equal(in_chunks, render_frames(WindowWorker(in_one_piece, "cpu"), inputs, seed=5))
     with av.open(str(folder / "out.mp4")) as container:
         digest = Renderer.of("", RECIPE, Bundle.open(bundle)).digest
         assert container.metadata["comment"] == f"Synthetically edited by idit-hoi (both DiTs, model {digest}, seed 5)"
 
 
-def test_an_interrupted_video_resumes_at_the_window_that_was_lost(folder, bundle, monkeypatch, posed):
-    source, fill = write_source(folder, "in", 30), DitRenderer.fill
+def test_an_interrupted_video_resumes_at_the_window_that_was_lost(folder, bundle, monkeypatch, started):
+    source, generate = write_source(folder, "in", 30), BundleDit.generate
 
-    def interrupted(self, batch):
-        if len(posed) == 5:
+    def interrupted(self, *batch):
+        if len(started) == 5:
             raise KeyboardInterrupt
-        return fill(self, batch)
+        return generate(self, *batch)
 
-    monkeypatch.setattr(DitRenderer, "fill", interrupted)
+    monkeypatch.setattr(BundleDit, "generate", interrupted)
     assert reenact(source, folder, bundle) == 130
     assert not (folder / "out.mp4").exists()
     assert reenact(source, folder, bundle) == 0
-    assert posed == [0, 1, 5, 9, 13, 13, 17, 21, 25, 29]
+    assert started == [0, 1, 5, 9, 13, 13, 17, 21, 25, 29]
     assert not list(folder.glob("cache/work/*"))
     resumed = (folder / "out.mp4").read_bytes()
     assert reenact(source, folder, bundle) == 0
     assert (folder / "out.mp4").read_bytes() == resumed
-
-
-def test_a_window_does_not_depend_on_its_batch(bundle):
-    dits, batch = DitRenderer(*Bundle.open(bundle).load(RECIPE, torch.device("cpu"))), []
-    one_bucket = RECIPE.views.model_copy(update={"buckets": [(32, 32)]})
-    for number in range(3):
-        swap = StudioSwap(number, WINDOW, 96, 72)
-        layout, frames = swap.layout(RECIPE), [shot.frame for shot in swap.source]
-        step = plan_steps(range(WINDOW), layout.holes, one_bucket)[1]
-        batch.append(dits.pose(step, dits.look(step, frames, layout), frames[0], layout, number))
-    together, alone = dits.fill(batch), [dits.fill([posed])[0] for posed in batch]
-    assert np.abs(np.array(together, int) - alone).max() <= 1
 
 
 @pytest.mark.parametrize(

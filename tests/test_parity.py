@@ -8,12 +8,10 @@ from einops import rearrange
 from PIL import Image
 
 from hoi_core.layout.product import Product
-from hoi_core.models.architecture import transformer_class
 from hoi_core.models.conditioning import Conditioner, Window, to_pixels
-from hoi_core.models.denoisers import make_denoiser
-from hoi_core.models.flow import sample
+from hoi_core.models.families import family_of
+from hoi_core.models.flow import Denoiser, sample
 from hoi_core.models.loading import load_strictly
-from hoi_core.models.prompts import embed_prompts
 from hoi_core.recipe import STAGES
 from hoi_core.studio.products import make_product
 from support import for_both, on_tiny_hub, recipe_of
@@ -76,8 +74,9 @@ def case(request, hub):
     stage, recipe = request.param, recipe_of("wan14b", *on_tiny_hub("wan14b", hub), *SETTINGS)
     folders = {each: hub[recipe_of("wan14b").model_of(each).base.model] for each in STAGES}
     conditioner = Conditioner(recipe, folders, torch.device("cpu"))
-    transformer = load_strictly(transformer_class(stage), folders[stage] / "transformer")
-    denoiser = make_denoiser(stage, recipe, transformer, embed_prompts(stage, recipe, folders[stage]), torch.float32)
+    family = family_of(recipe, stage)
+    transformer = load_strictly(family.transformer_class(), folders[stage] / "transformer")
+    denoiser = Denoiser(family, transformer, family.embed_prompts(folders[stage]))
     return denoiser, *(video_case if stage == "video" else keyframe_case)(recipe, conditioner, folders[stage])
 
 
@@ -96,6 +95,8 @@ def test_the_other_mask_polarity_would_not(case):
 @pytest.mark.parametrize("scale", [1000, 0.001])
 def test_another_timestep_scale_would_not(case, scale, monkeypatch):
     denoiser, given, expected = case
-    predict = denoiser.predict
-    monkeypatch.setattr(denoiser, "predict", lambda noisy, sigma, rest: predict(noisy, sigma * scale, rest))
+    predict = denoiser.family.predict
+    monkeypatch.setattr(
+        denoiser.family, "predict", lambda dit, noisy, sigma, rest: predict(dit, noisy, sigma * scale, rest)
+    )
     assert (sample(denoiser, given, [7]) - expected).abs().max() > 10 * TOLERANCE

@@ -3,7 +3,7 @@
 import pytest
 
 from hoi_core.errors import InputError
-from hoi_pipelines.cluster.pools import plan_pools, rendering_pools
+from hoi_pipelines.cluster.pools import Capacity, preparation_pools, rendering_pools
 from support import recipe_of
 
 MANY = dict.fromkeys(("cut", "track", "encode"), 19_000)
@@ -11,8 +11,8 @@ H100S = {"CPU": 96, "GPU": 8}
 
 
 def sizes(recipe, nodes, useful=MANY, grows=False):
-    pools = plan_pools(recipe, useful, nodes, lambda: grows)
-    return [(pools[stage].count, pools[stage].share.device) for stage in MANY]
+    pools = preparation_pools(recipe, useful, Capacity(nodes, lambda: grows))
+    return [(pools[stage].count, pools[stage].device) for stage in MANY]
 
 
 def test_each_gpu_holds_a_tracker_and_an_encoder_and_cutting_takes_cpus():
@@ -34,13 +34,13 @@ def test_a_cluster_without_gpus_is_refused_unless_it_can_grow():
 @pytest.mark.parametrize("has_dits", [True, False])
 @pytest.mark.parametrize(("name", "device"), [("wan14b", "cuda"), ("small", "cpu")])
 def test_an_idle_autoscaler_is_asked_for_the_recipes_device_to_track_on(has_dits, name, device):
-    assert rendering_pools(recipe_of(name), has_dits, [{}], lambda: True)["inputs"].share.device == device
+    assert rendering_pools(recipe_of(name), has_dits, Capacity([{}], lambda: True))["inputs"].device == device
 
 
 def test_rendering_takes_every_gpu_and_a_service_fits_on_one():
     def counts(nodes, *overrides, grows=False, **kind):
-        pools = rendering_pools(recipe_of("wan14b", *overrides), True, nodes, lambda: grows, **kind)
-        return {stage: (pool.count, pool.share.device) for stage, pool in pools.items()}
+        pools = rendering_pools(recipe_of("wan14b", *overrides), True, Capacity(nodes, lambda: grows), **kind)
+        return {stage: (pool.count, pool.device) for stage, pool in pools.items()}
 
     assert counts([H100S] * 2) == {"inputs": (32, "cuda"), "render": (16, "cuda"), "encode": (32, "cpu")}
     one = counts([{"CPU": 8, "GPU": 1}], is_service=True)

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-from contextlib import nullcontext
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -14,19 +13,18 @@ from botocore.exceptions import ClientError, EndpointConnectionError
 from s3fs.errors import translate_boto_error
 from safetensors.torch import load_file, save_file
 
-from hoi_core.dataset.shards import encoding_of, shard_path
-from hoi_core.errors import InputError
+from hoi_core.dataset.encoding import encoding_of
+from hoi_core.dataset.shards import shard_path
+from hoi_core.errors import InputError, TaskError
 from hoi_core.listing import remembered_digest
 from hoi_core.media.clean_clips import CleanClip, write_clean_clip
 from hoi_core.media.masks import Masks
 from hoi_core.media.video import Video
-from hoi_core.preparation.cut import CutStage
 from hoi_core.preparation.filters import usable_runs
-from hoi_core.preparation.items import Item, Part, Problem, Unusable
+from hoi_core.preparation.items import Item, Part, Problem
 from hoi_core.preparation.ledger import Ledger
 from hoi_core.preparation.selection import assign_splits, check_splits, select
-from hoi_core.preparation.stage import Workspace
-from hoi_core.preparation.track import TrackStage
+from hoi_core.preparation.stages import CutStage, TrackStage, Workspace
 from hoi_core.reports.dataset_page import write_dataset_page
 from hoi_core.store import content_digest
 from hoi_core.tables.rows import VideoRow
@@ -117,7 +115,7 @@ def test_no_window_crosses_a_jump_or_a_spill_of_a_tracked_mask():
     masks[17] = True
     assert usable_runs(masks, recipe, is_given=False) == [range(7), range(7, 17)]
     assert usable_runs(masks, recipe, is_given=True) == [range(20)]
-    with pytest.raises(Unusable, match="jumps or spills"):
+    with pytest.raises(TaskError, match="jumps or spills"):
         usable_runs(masks[3:11], recipe, is_given=False)
 
 
@@ -139,19 +137,19 @@ def refusal(code):
 
 
 @pytest.mark.parametrize(
-    ("error", "stops"),
+    ("error", "kind"),
     [
-        (EndpointConnectionError(endpoint_url="the store"), True),
-        (refusal("ExpiredToken"), True),
-        (refusal("InvalidObjectState"), False),
-        (refusal("AccessDenied"), False),
+        (EndpointConnectionError(endpoint_url="the store"), "retryable"),
+        (refusal("ExpiredToken"), "retryable"),
+        (refusal("InvalidObjectState"), "unreadable"),
+        (refusal("AccessDenied"), "unreadable"),
     ],
 )
-def test_a_store_that_fails_stops_the_run_and_one_locked_file_does_not(folder, monkeypatch, error, stops):
+def test_a_store_that_fails_is_retryable_and_one_locked_file_is_not(folder, monkeypatch, error, kind):
     monkeypatch.setattr("hoi_core.store.open_file", Mock(side_effect=error))
-    with pytest.raises(type(error)) if stops else nullcontext():
-        (item,) = run_stages([VideoRow(id="a", video=str(folder / "a.mp4"))], workspace_in(folder))
-        assert item.problem.kind == "unreadable"
+    with pytest.raises((type(error), InputError)) as raised:
+        CutStage(workspace_in(folder))(Item(row=VideoRow(id="a", video=str(folder / "a.mp4"))))
+    assert TaskError.of(raised.value).kind == kind
 
 
 def test_a_path_that_the_system_refuses_costs_only_itself(folder):

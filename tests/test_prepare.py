@@ -1,5 +1,6 @@
-"""`hoi prepare` on Ray: reruns, bad files, and workers, jobs and nodes that die."""
+"""`hoi prepare`: reruns, bad files, and workers, jobs and nodes that die."""
 
+import json
 import os
 import signal
 import subprocess
@@ -7,14 +8,15 @@ import subprocess
 import pyarrow.parquet as pq
 import pytest
 
+from hoi_core.dataset.manifest import manifest_path
 from hoi_core.dataset.shards import Dataset, shard_path, stored_shards
-from hoi_core.preparation.cut import CutStage
+from hoi_core.errors import InputError
+from hoi_core.preparation.stages import CutStage
 from hoi_core.store import locate
 from hoi_jobs.cli import main
-from hoi_pipelines.cluster.session import ray_session
 from nodes import in_background, kill_family, local_cluster, wait_for
 from scenes import joined, square_shot, write_row, write_table
-from support import QUICK, as_flags, command_line, prepare_here, recipe_of
+from support import QUICK, as_flags, command_line, executor, prepare_here, recipe_of
 
 SETTINGS = [*QUICK, "clips.longest=0.4"]
 
@@ -66,84 +68,140 @@ def test_a_job_that_loses_a_node_gives_the_rows_of_an_undisturbed_run(undisturbe
     assert rows_of(out) == expected
 
 
-@pytest.fixture(scope="class")
-def one_ray(private_home):
-    with ray_session():
-        yield
-
-
-@pytest.mark.usefixtures("one_ray")
-class TestOnOneRay:
-    @pytest.fixture
-    def prepare(self, folder, capsys):
-        def run(source, *settings, status=0):
-            one_each = "preparation={cut: {count: 1}, track: {count: 1}, encode: {count: 1}}"
-            flags = as_flags([*SETTINGS, one_each, *settings])
+@pytest.fixture
+def prepare(folder, capsys):
+    def run(source, *settings, status=0, on="local"):
+        one_each = "preparation={cut: {count: 1}, track: {count: 1}, encode: {count: 1}}"
+        flags = as_flags([*SETTINGS, one_each, *settings])
+        with executor(on):
             assert main(["prepare", str(source), "--out", str(folder / "dataset"), *flags]) == status
-            return capsys.readouterr().err
+        return capsys.readouterr().err
 
-        return run
+    return run
 
-    def test_reruns_do_only_what_is_new_and_leave_old_versions_whole(self, prepare, folder):
-        rows = [write_row(folder, name, *square_shot(ord(name))) for name in "abcd"]
-        table, root = write_table(folder / "clips.csv", rows), folder / "dataset"
-        (folder / "d.mp4").write_bytes((folder / "d.mp4").read_bytes()[:900])
-        assert "from 3 of 4 clips; this run tracked 3 and encoded 3" in prepare(table, status=3)
-        running_job, first = Dataset(root), rows_of(root)
-        batch = running_job.read(running_job.samples("train")[:1], "video")
 
-        printed = prepare(table, status=3)
-        assert "new or changed" not in printed
-        assert f"left out d: video {rows[3].video} is cut short" in printed
-        assert rows_of(root) == first
+def test_reruns_do_only_what_is_new_and_leave_old_versions_whole(prepare, folder):
+    rows = [write_row(folder, name, *square_shot(ord(name))) for name in "abcd"]
+    table, root = write_table(folder / "clips.csv", rows), folder / "dataset"
+    (folder / "d.mp4").write_bytes((folder / "d.mp4").read_bytes()[:900])
+    assert "from 3 of 4 clips; this run tracked 3 and encoded 3" in prepare(table, status=3)
+    running_job, first = Dataset(root), rows_of(root)
+    batch = running_job.read(running_job.samples("train")[:1], "video")
 
-        write_row(folder, "a", *square_shot(1))
-        (folder / "b.mp4").unlink()
-        (folder / "c.mp4").touch()
-        assert "from 2 of 4 clips; this run tracked 1 and encoded 1" in prepare(table, status=3)
-        assert [clip.id for clip in Dataset(root).manifest.clips] == ["a", "c"]
-        assert Dataset(root, running_job.version).manifest == running_job.manifest
-        assert running_job.read(running_job.samples("train")[:1], "video")["latents"].equal(batch["latents"])
+    printed = prepare(table, status=3)
+    assert "new or changed" not in printed
+    assert f"left out d: video {rows[3].video} is cut short" in printed
+    assert rows_of(root) == first
 
-    def test_a_run_that_accepts_nothing_fails_and_keeps_the_last_version(self, prepare, folder):
-        (folder / "raw").mkdir()
-        table = write_table(folder / "clips.csv", [write_row(folder, "a", *square_shot(0))])
-        before = prepare_here(table, recipe_of("small", *SETTINGS), folder / "dataset").version
-        (folder / "raw" / "a.MP4").write_text("no video")
-        assert "none of the 1 clips can be used" in prepare(folder / "raw", status=1)
-        assert "a.MP4 is damaged" in (folder / "dataset" / "failed.html").read_text()
-        assert Dataset(folder / "dataset").version == before
+    write_row(folder, "a", *square_shot(1))
+    (folder / "b.mp4").unlink()
+    (folder / "c.mp4").touch()
+    assert "from 2 of 4 clips; this run tracked 1 and encoded 1" in prepare(table, status=3)
+    assert [clip.id for clip in Dataset(root).manifest.clips] == ["a", "c"]
+    assert Dataset(root, running_job.version).manifest == running_job.manifest
+    assert running_job.read(running_job.samples("train")[:1], "video")["latents"].equal(batch["latents"])
 
-    def test_a_model_that_will_not_load_stops_the_run_and_commits_nothing(self, prepare, folder):
-        write_row(folder, "a", *square_shot(0))
-        (folder / "detr").mkdir()
-        printed = prepare(folder / "*.mp4", f"tracking.detector={folder / 'detr'}", status=2)
-        assert "stopped at clip a: cannot load tracking.detector" in printed
+
+def test_ray_gives_the_same_dataset_and_its_reasons(one_ray, prepare, folder):
+    rows = [write_row(folder, name, *joined(square_shot(ord(name), 20), square_shot(0, 3))) for name in "ab"]
+    table = write_table(folder / "clips.csv", [*rows, rows[0].model_copy(update={"id": "c", "video": "gone.mp4"})])
+    assert f"left out c: video {folder}/gone.mp4 does not exist" in prepare(table, status=3, on="ray")
+    assert rows_of(folder / "dataset") == rows_of(
+        prepare_here(table, recipe_of("small", *SETTINGS), folder / "here").root
+    )
+
+
+@pytest.mark.parametrize("failures", [2, 3])
+def test_a_failing_store_is_retried_and_no_dataset_is_committed_without_its_clips(
+    prepare, folder, monkeypatch, failures
+):
+    errors = [ConnectionResetError("reset by peer")] * failures
+
+    class Flaky(CutStage):
+        def work(self, item):
+            if item.row.id == "b" and errors:
+                raise errors.pop()
+            super().work(item)
+
+    monkeypatch.setattr("hoi_pipelines.prepare.CutStage", Flaky)
+    monkeypatch.setattr("hoi_pipelines.executor.LONGEST_BACKOFF", 0)
+    table = write_table(folder / "clips.csv", [write_row(folder, name, *square_shot(ord(name))) for name in "ab"])
+    if failures == 3:
+        assert "(a rerun resumes them): clip b: ConnectionReset" in prepare(table, status=1)
         assert not (folder / "dataset" / "dataset.json").exists()
+    assert f"from 2 of 2 clips; this run tracked {4 - failures}" in prepare(table)
 
-    @pytest.mark.full
-    def test_many_unexpected_errors_commit_nothing(self, prepare, folder, monkeypatch):
-        class Breaks(CutStage):
-            def work(self, item):
-                if item.row.id != "a":
-                    raise RuntimeError("cuDNN error")
-                super().work(item)
 
-        monkeypatch.setattr("hoi_pipelines.prepare.CutStage", Breaks)
-        row = write_row(folder, "a", *square_shot(0))
-        table = write_table(folder / "clips.csv", [row.model_copy(update={"id": name}) for name in "abcdefg"])
-        assert "6 of 7 clips met an unexpected error" in prepare(table, status=1)
-        assert not (folder / "dataset" / "dataset.json").exists()
+@pytest.mark.parametrize(
+    ("setting", "changed", "kept"), [("keyframe.panel=0.5", "keyframe", "video"), ("fusion=false", "video", "keyframe")]
+)
+def test_each_stage_is_encoded_and_checked_by_itself(prepare, folder, setting, changed, kept):
+    table, root = write_table(folder / "clips.csv", [write_row(folder, "a", *square_shot(0))]), folder / "dataset"
+    prepare(table)
+    first, (joint,), recipe = Dataset(root), root.glob("shards/*"), recipe_of("small", *SETTINGS, setting)
+    first.check_encoded_for(recipe, kept)
+    with pytest.raises(InputError, match=setting.partition("=")[0]):
+        first.check_encoded_for(recipe, changed)
 
-    def test_a_file_that_kills_its_worker_costs_only_itself(self, prepare, folder, monkeypatch):
-        class Crashes(CutStage):
-            def work(self, item):
-                if item.row.id == "b":
-                    os.kill(os.getpid(), signal.SIGKILL)
-                super().work(item)
+    prepare(table, setting)
+    (added,) = set(root.glob("shards/*")) - {joint}
+    assert set(pq.read_schema(str(added)).names) & {changed, kept} == {changed}
+    mixed, fresh = Dataset(root), prepare_here(table, recipe, folder / "fresh")
+    for stage in (changed, kept):
+        mixed.check_encoded_for(recipe, stage)
+        found, expected = (one.read(one.samples("train")[:1], stage) for one in (mixed, fresh))
+        assert all(found[name].equal(expected[name]) for name in expected)
+    formats = [json.loads(manifest_path(root, one.version).read_text())["version"] for one in (first, mixed)]
+    assert formats == [1, 2]  # an earlier release would read the wrong file, and so must refuse it
 
-        monkeypatch.setattr("hoi_pipelines.prepare.CutStage", Crashes)
-        monkeypatch.setattr("hoi_pipelines.parcels.PARCELS_AN_ACTOR", 1)  # all three in one parcel
-        table = write_table(folder / "clips.csv", [write_row(folder, name, *square_shot(ord(name))) for name in "abc"])
-        assert "left out b: its worker died 3 times" in prepare(table, status=3)
-        assert [clip.id for clip in Dataset(folder / "dataset").manifest.clips] == ["a", "c"]
+    added.unlink()
+    assert "tracked 0 and encoded 1" in prepare(table, setting)
+    assert "tracked 0 and encoded 0" in prepare(table)
+    assert Dataset(root).version == first.version
+
+
+def test_a_run_that_accepts_nothing_fails_and_keeps_the_last_version(prepare, folder):
+    (folder / "raw").mkdir()
+    table = write_table(folder / "clips.csv", [write_row(folder, "a", *square_shot(0))])
+    before = prepare_here(table, recipe_of("small", *SETTINGS), folder / "dataset").version
+    (folder / "raw" / "a.MP4").write_text("no video")
+    assert "none of the 1 clips can be used" in prepare(folder / "raw", status=1)
+    assert "a.MP4 is damaged" in (folder / "dataset" / "failed.html").read_text()
+    assert Dataset(folder / "dataset").version == before
+
+
+def test_a_model_that_will_not_load_stops_the_run_and_commits_nothing(prepare, folder):
+    write_row(folder, "a", *square_shot(0))
+    (folder / "detr").mkdir()
+    printed = prepare(folder / "*.mp4", f"tracking.detector={folder / 'detr'}", status=2)
+    assert "stopped at clip a: cannot load tracking.detector" in printed
+    assert not (folder / "dataset" / "dataset.json").exists()
+
+
+def test_many_unexpected_errors_commit_nothing(prepare, folder, monkeypatch):
+    class Breaks(CutStage):
+        def work(self, item):
+            if item.row.id != "a":
+                raise RuntimeError("cuDNN error")
+            super().work(item)
+
+    monkeypatch.setattr("hoi_pipelines.prepare.CutStage", Breaks)
+    row = write_row(folder, "a", *square_shot(0))
+    table = write_table(folder / "clips.csv", [row.model_copy(update={"id": name}) for name in "abcdefg"])
+    assert "6 of 7 clips met an unexpected error" in prepare(table, status=1)
+    assert not (folder / "dataset" / "dataset.json").exists()
+
+
+@pytest.mark.full
+def test_a_file_that_kills_its_worker_costs_only_itself(one_ray, prepare, folder, monkeypatch):
+    class Crashes(CutStage):
+        def work(self, item):
+            if item.row.id == "b":
+                os.kill(os.getpid(), signal.SIGKILL)
+            super().work(item)
+
+    monkeypatch.setattr("hoi_pipelines.prepare.CutStage", Crashes)
+    monkeypatch.setattr("hoi_pipelines.executor.BATCHES_A_WORKER", 1)  # all three in one batch
+    table = write_table(folder / "clips.csv", [write_row(folder, name, *square_shot(ord(name))) for name in "abc"])
+    assert "left out b: its worker died 3 times" in prepare(table, status=3, on="ray")
+    assert [clip.id for clip in Dataset(folder / "dataset").manifest.clips] == ["a", "c"]

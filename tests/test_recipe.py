@@ -1,7 +1,7 @@
 import pytest
 
 from hoi_core.errors import InputError
-from hoi_core.models.architecture import config_of
+from hoi_core.models.families import family_of
 from hoi_core.recipe import STAGES, build_recipe, read_recipe
 from hoi_jobs.resolve import BUILT_IN
 from support import recipe_of
@@ -10,8 +10,8 @@ from support import recipe_of
 @pytest.mark.parametrize("name", sorted(BUILT_IN))
 def test_built_in_recipes_fit_their_dits_and_survive_storage(name):
     recipe = recipe_of(name)
-    assert all(config_of(stage, recipe)["in_channels"] for stage in STAGES)
-    assert build_recipe(recipe.model_dump(mode="json")) == recipe
+    assert all(family_of(recipe, stage).config()["in_channels"] for stage in STAGES)
+    assert build_recipe(recipe.dump()) == recipe
 
 
 def test_the_paper_recipe_turns_our_additions_off():
@@ -59,4 +59,10 @@ def test_a_bad_file_is_refused_with_its_cause(folder, text, cause):
 
 def test_a_fill_checkpoint_is_refused_for_token_conditioning():
     with pytest.raises(InputError, match="needs in_channels 64 and out_channels 64, but the DiT has 384"):
-        config_of("keyframe", recipe_of("wan14b", "keyframe.conditioning=tokens"))
+        family_of(recipe_of("wan14b", "keyframe.conditioning=tokens"), "keyframe").config()
+
+
+@pytest.mark.parametrize("name", ["flux", "hunyuan"])
+def test_a_family_that_cannot_make_the_stage_is_refused(name):
+    with pytest.raises(InputError, match=f"video.family must be wan, not '{name}'"):
+        family_of(recipe_of("small", f"video.family={name}"), "video")

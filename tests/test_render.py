@@ -1,111 +1,161 @@
-"""Both renderers, on studio swaps whose true result is known."""
+"""Render plans and their generators, on studio swaps whose true result is known."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
-from hoi_core.layout.placement import plan_swap
+from factories import RECIPE
+from hoi_core.bundle import Bundle
 from hoi_core.layout.product import Product
 from hoi_core.layout.view import View, chain_windows, plan_views
 from hoi_core.media.morphology import dilate
 from hoi_core.metrics.pixels import psnr
-from hoi_core.models.architecture import blank_prompts, config_of, transformer_class
-from hoi_core.models.conditioning import Conditioner
-from hoi_core.models.denoisers import make_denoiser
-from hoi_core.recipe import STAGES, Paste
-from hoi_core.render.dit import DitRenderer
-from hoi_core.render.draft import DraftRenderer
+from hoi_core.recipe import Paste, build_recipe
+from hoi_core.render.dit import KeyframeGenerator, VideoGenerator
+from hoi_core.render.draft import DraftGenerator
 from hoi_core.render.finish import finish
-from hoi_core.render.swap import swap_frames
+from hoi_core.render.plan import RenderPlan
+from hoi_core.render.renderer import Renderer
+from hoi_core.render.tasks import ChunkTask, WindowTask
+from hoi_core.render.vace import VaceGenerator
+from hoi_core.render.worker import WindowWorker
 from hoi_core.studio.scene import FPS
-from hoi_core.studio.swaps import StudioSwap
+from hoi_core.studio.swaps import StudioSwap, inputs_of, render_frames
 from hoi_core.tracking.boxes import fit_boxes
-from support import QUICK, recipe_of
-
-RECIPE = recipe_of("small", *QUICK)
 
 
 @pytest.fixture(scope="module")
-def dits():
-    torch.manual_seed(0)
-    denoisers = {}
-    for stage in STAGES:
-        config = config_of(stage, RECIPE)
-        transformer, prompts = transformer_class(stage)(**config), blank_prompts(stage, RECIPE, config)
-        denoisers[stage] = make_denoiser(stage, RECIPE, transformer, prompts, torch.float32)
-    return DitRenderer(Conditioner(RECIPE, dict.fromkeys(STAGES), torch.device("cpu")), denoisers, seed=0)
+def dits(bundle):
+    return WindowWorker(Renderer.of("random", RECIPE, Bundle.open(bundle)), "cpu")
 
 
-def draft_for(shots):
-    masks = [shot.product for shot in shots]
-    return DraftRenderer(masks, [shot.fingers for shot in shots], fit_boxes(masks, FPS), RECIPE.hole)
+@pytest.fixture(scope="module")
+def draft():
+    return WindowWorker(Renderer.of("draft", RECIPE), "cpu")
 
 
-def calls_of(dits, monkeypatch):
-    """Fills up with the stage and first frame of every generation."""
-    calls, pose = [], dits.pose
-    monkeypatch.setattr(
-        dits, "pose", lambda step, *rest: calls.append((step.stage, step.frames[0])) or pose(step, *rest)
-    )
+def frames_of(film):
+    return np.stack([filmed.frame for filmed in film])
+
+
+def windows_run_by(worker, monkeypatch):
+    """Fills up with the stage and first frame of every window task."""
+    calls, run = [], worker.run
+    monkeypatch.setattr(worker, "run", lambda todo: calls.extend((t.stage, t.frames[0]) for _, t in todo) or run(todo))
     return calls
 
 
+def first_frames_shown_to(generator, monkeypatch):
+    shown, condition = [], generator.condition
+    monkeypatch.setattr(generator, "condition", lambda *given: shown.append(given[1]) or condition(*given))
+    return shown
+
+
 @pytest.mark.parametrize("frames", [1, 2, 4, 5, 6, 9, 10])
-def test_each_frame_comes_once_and_changes_only_in_its_hole(dits, frames):
+def test_each_frame_comes_once_and_changes_only_in_its_hole(dits, draft, frames):
     swap = StudioSwap(0, frames, 160, 120)
-    layout, source = swap.layout(RECIPE), np.stack([shot.frame for shot in swap.source])
-    for renderer in (dits, draft_for(swap.source)):
-        changed = (swap.render(layout, renderer) != source).any(axis=-1)
-        assert not changed[swap.holes(layout) == 0].any()
+    inputs = swap.inputs(RECIPE)
+    for worker in (dits, draft):
+        changed = (render_frames(worker, inputs) != frames_of(swap.source)).any(axis=-1)
+        assert not changed[swap.holes(inputs.layout) == 0].any()
         assert changed.any(axis=(1, 2)).all()
 
 
 def test_frames_without_the_object_pass_and_its_return_gets_a_new_key_frame(dits, monkeypatch):
-    swap, calls = StudioSwap(0, 14, 160, 120), calls_of(dits, monkeypatch)
-    absent = [0, 8, 9, 13]
-    boxes = fit_boxes((shot.product & (frame not in absent) for frame, shot in enumerate(swap.source)), FPS)
-    result = swap.render(plan_swap(boxes, swap.product, (120, 160), RECIPE), dits)
-    assert [frame for frame, shot in enumerate(swap.source) if np.array_equal(shot.frame, result[frame])] == absent
+    swap, calls, absent = StudioSwap(0, 14, 160, 120), windows_run_by(dits, monkeypatch), [0, 8, 9, 13]
+    film = [replace(shot, product=shot.product & (frame not in absent)) for frame, shot in enumerate(swap.source)]
+    result = render_frames(dits, inputs_of(film, swap.product, RECIPE))
+    assert [frame for frame, shot in enumerate(film) if np.array_equal(shot.frame, result[frame])] == absent
     assert calls == [("keyframe", 1), ("video", 1), ("video", 5), ("keyframe", 10), ("video", 10)]
 
 
 def test_a_cut_gets_a_new_key_frame_and_boxes_of_its_own(dits, monkeypatch):
-    swap, calls = StudioSwap(0, 8, 160, 120), calls_of(dits, monkeypatch)
-    masks = [np.roll(shot.product, 30 * (frame >= 3), axis=1) for frame, shot in enumerate(swap.source)]
-    boxes = fit_boxes(masks, FPS, cuts=[3])
-    assert np.allclose(boxes.smoothed[3:], fit_boxes(masks[3:], FPS).smoothed)
-    swap.render(plan_swap(boxes, swap.product, (120, 160), RECIPE), dits)
+    swap, calls = StudioSwap(0, 8, 160, 120), windows_run_by(dits, monkeypatch)
+    film = swap.source[:3] + [replace(shot, product=np.roll(shot.product, 30, axis=1)) for shot in swap.source[3:]]
+    inputs = inputs_of(film, swap.product, RECIPE, cuts=[3])
+    assert np.allclose(inputs.boxes.smoothed[3:], fit_boxes([shot.product for shot in film[3:]], FPS).smoothed)
+    render_frames(dits, inputs)
     assert calls == [("keyframe", 0), ("video", 0), ("keyframe", 3), ("video", 3)]
 
 
 def test_each_window_opens_with_the_last_finished_frame(dits, monkeypatch):
-    swap, openers, video = StudioSwap(0, 9, 160, 120), [], dits.conditioner.video
-    monkeypatch.setattr(dits.conditioner, "video", lambda window, key: openers.append(key) or video(window, key))
-    layout = swap.layout(RECIPE)
-    result = swap.render(layout, dits)
-    windows = chain_windows(range(9), 5)
-    views = plan_views(layout.holes.bounds, windows, (120, 160), RECIPE.views)
-    for window, view, opener in zip(windows, views, openers, strict=True):
-        assert np.array_equal(opener, view.crop(result[window.start]))
+    inputs, shown = StudioSwap(0, 9, 160, 120).inputs(RECIPE), first_frames_shown_to(dits.renderer.windows, monkeypatch)
+    result, windows = render_frames(dits, inputs), chain_windows(range(9), 5)
+    views = plan_views(inputs.layout.holes.bounds, windows, (120, 160), RECIPE.views)
+    for window, view, first_frame in zip(windows, views, shown, strict=True):
+        assert np.array_equal(first_frame, view.crop(result[window.start]))
+
+
+def test_a_task_follows_all_that_it_needs_and_a_chunk_waits_for_no_other_window(dits, folder):
+    plan = RenderPlan(dits.renderer, StudioSwap(0, 21, 96, 72).inputs(RECIPE), 0, folder)
+    tasks = plan.pending(plan.segments)
+    kinds = ["chunk" if isinstance(task, ChunkTask) else task.stage for task in tasks]
+    assert kinds == ["keyframe", "video", "video", "chunk", "video", "video", "chunk", "video", "chunk"]
+    names = [task.name for task in tasks]
+    needed = [[names.index(name) for name in task.needs] for task in tasks]
+    assert needed == [[], [0], [1], [0, 1, 2], [2], [4], [2, 4, 5], [5], [5, 7]]
+
+    dits.run([(plan, tasks[0])])
+    assert plan.pending(plan.segments) == tasks[1:]
+
+
+def test_a_window_does_not_depend_on_its_batch(bundle, folder, monkeypatch):
+    recipe = build_recipe(RECIPE.dump(), ["views.buckets=[[32, 32]]"])
+    worker, sizes = WindowWorker(Renderer.of("", recipe, Bundle.open(bundle)), "cpu"), []
+    swaps = [StudioSwap(number, 5, 96, 72).inputs(recipe) for number in range(3)]
+    alone = [render_frames(worker, inputs, seed) for seed, inputs in enumerate(swaps)]
+
+    generator, generate = worker.renderer.windows, worker.renderer.windows.generate
+    monkeypatch.setattr(generator, "generate", lambda conds, seeds: sizes.append(len(conds)) or generate(conds, seeds))
+    plans = [RenderPlan(worker.renderer, inputs, seed, folder / str(seed)) for seed, inputs in enumerate(swaps)]
+    for position in range(2):
+        worker.run([(plan, plan.tasks(range(5))[position]) for plan in plans])
+    together = [[result for _, _, result in plan.compose(range(5))] for plan in plans]
+    assert sizes == [3]
+    assert np.abs(np.array(together, int) - alone).max() <= 1
 
 
 @pytest.mark.parametrize(("frames", "starts"), [(1, [0]), (5, [0]), (6, [0, 4])])
-def test_without_the_key_frame_stage_the_video_dit_makes_frame_zero(dits, monkeypatch, frames, starts):
-    monkeypatch.setattr(dits.conditioner, "recipe", recipe_of("small", *QUICK, "use_keyframe=false"))
-    swap, calls = StudioSwap(0, frames, 160, 120), calls_of(dits, monkeypatch)
-    result = swap.render(swap.layout(RECIPE), dits)
+def test_without_the_key_frame_stage_the_video_dit_makes_frame_zero(bundle, folder, monkeypatch, frames, starts):
+    bundle.copy(folder / "bundle")
+    (folder / "bundle/keyframe/transformer/config.json").unlink()  # that DiT is never loaded
+    recipe = build_recipe(RECIPE.dump(), ["use_keyframe=false"])
+    worker = WindowWorker(Renderer.of("", recipe, Bundle.open(folder / "bundle")), "cpu")
+    swap, calls = StudioSwap(0, frames, 160, 120), windows_run_by(worker, monkeypatch)
+    result = render_frames(worker, swap.inputs(recipe))
     assert calls == [("video", start) for start in starts]
-    assert not any(np.array_equal(frame, shot.frame) for frame, shot in zip(result, swap.source, strict=True))
+    assert (result != frames_of(swap.source)).any(axis=(1, 2, 3)).all()
+
+
+def test_any_key_frame_generator_combines_with_any_window_generator(bundle, hub, dits, draft, monkeypatch):
+    recipe = build_recipe(RECIPE.dump(), [f"vace={{base: {{model: {hub['vace']}}}, steps: 1}}"])
+    inputs, opened, digests = StudioSwap(0, 6, 96, 72).inputs(recipe), Bundle.open(bundle), set()
+    drafted = render_frames(draft, inputs)
+    first_frames = {
+        KeyframeGenerator(recipe, opened): render_frames(dits, inputs)[0],
+        DraftGenerator(recipe): drafted[0],
+    }
+    for keyframes, first_frame in first_frames.items():
+        for windows in (VideoGenerator(recipe, opened), VaceGenerator(recipe), DraftGenerator(recipe)):
+            renderer, is_drawn = Renderer("", windows, keyframes), isinstance(windows, DraftGenerator)
+            shown = [] if is_drawn else first_frames_shown_to(windows, monkeypatch)
+            result = render_frames(WindowWorker(renderer, "cpu"), inputs)
+            assert np.array_equal(result[0], first_frame)
+            assert np.array_equal(result[1:], drafted[1:]) == is_drawn
+            if not is_drawn:
+                (task,) = RenderPlan(renderer, inputs, 0, bundle).windows_making(range(1, 2))
+                assert isinstance(task, WindowTask) and np.array_equal(shown[0], task.view.crop(first_frame))
+            digests.add(renderer.digest)
+    assert len(digests) == 6
 
 
 @pytest.mark.parametrize("number", range(3))
 def test_finishing_restores_the_label_and_the_wall_but_neither_covers_fingers_nor_brings_back_the_old_object(number):
     swap = StudioSwap(number, 1)
     (source,), (truth,) = swap.source, swap.truth
-    layout = replace(swap.layout(RECIPE), boxes=swap.scene.boxes(swap.product))
+    layout = replace(swap.inputs(RECIPE).layout, boxes=swap.scene.boxes(swap.product))
     view = View(0, 0, 384, 288, (128, 96))
     plain, fine = (
         finish(source.frame, view.crop(truth.frame), view, layout, 0, way) for way in (Paste(), RECIPE.paste)
@@ -123,20 +173,18 @@ def test_finishing_restores_the_label_and_the_wall_but_neither_covers_fingers_no
 
 
 def test_the_seed_decides_the_result(dits):
-    swap = StudioSwap(0, 5, 160, 120)
-    first, again, other = (swap.render(swap.layout(RECIPE), replace(dits, seed=seed)) for seed in (1, 1, 2))
+    inputs = StudioSwap(0, 5, 160, 120).inputs(RECIPE)
+    first, again, other = (render_frames(dits, inputs, seed) for seed in (1, 1, 2))
     assert np.array_equal(first, again)
     assert not np.array_equal(first, other)
 
 
 @pytest.mark.parametrize("number", range(3))
-def test_a_draft_leaves_nothing_of_the_old_object_and_keeps_the_fingers(number):
+def test_a_draft_leaves_nothing_of_the_old_object_and_keeps_the_fingers(draft, number):
     swap, magenta = StudioSwap(number, 5), (255, 0, 255)
     shots = list(swap.scene.film(Product(Image.new("RGBA", (90, 60), magenta))))
-    renderer = draft_for(shots)
     green = Product(Image.new("RGBA", (40, 90), (0, 255, 0)))
-    layout = plan_swap(renderer.boxes, green, (288, 384), RECIPE)
-    for shot, frame in zip(shots, swap_frames((shot.frame for shot in shots), layout, renderer), strict=True):
+    for shot, frame in zip(shots, render_frames(draft, inputs_of(shots, green, RECIPE)), strict=True):
         assert np.abs(frame.astype(int) - magenta).sum(axis=-1).min() > 120
         assert psnr(frame, shot.frame, dilate(shot.fingers, -4)) > 40
         assert (frame == (0, 255, 0)).all(axis=-1).sum() > 0.4 * shot.product.sum()

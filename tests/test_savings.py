@@ -14,7 +14,7 @@ import training_step
 from factories import RECIPE, pixels_of, write_photo, write_source
 from hoi_core.bundle import Bundle, load_denoiser
 from hoi_core.errors import InputError
-from hoi_core.models.architecture import config_of, sample_shapes
+from hoi_core.models.families import family_of
 from hoi_core.models.flow import sample
 from hoi_core.recipe import STAGES, build_recipe
 from hoi_core.render.renderer import Renderer
@@ -26,18 +26,16 @@ CPU, LAYER = torch.device("cpu"), "blocks.0.attn1.to_v"
 
 
 def changed(*overrides):
-    return build_recipe(RECIPE.model_dump(), [*for_both("sampling.steps=8"), *overrides])
+    return build_recipe(RECIPE.dump(), [*for_both("sampling.steps=8"), *overrides])
 
 
 def loaded(bundle, *overrides, stage="video"):
-    return load_denoiser(stage, changed(*overrides), Path(str(bundle)), CPU)
+    return load_denoiser(family_of(changed(*overrides), stage), Path(str(bundle), stage), CPU)
 
 
 def conditions(stage="video", count=2):
-    shapes, generator = (
-        sample_shapes(stage, RECIPE, config_of(stage, RECIPE), (32, 32)),
-        torch.Generator().manual_seed(0),
-    )
+    family, generator = family_of(RECIPE, stage), torch.Generator().manual_seed(0)
+    shapes = family.sample_shapes(family.config(), (32, 32))
     return {name: torch.rand(count, *shapes[name], generator=generator) for name in ("condition", "hole")}
 
 
@@ -75,10 +73,17 @@ def test_guidance_takes_one_pass_a_step_and_doubles_only_its_batch(bundle):
         assert batches == [rows] * 8
 
 
-def test_the_loop_never_reads_a_value_back(bundle):
-    denoiser, given = loaded(bundle), {name: tensor.to("meta") for name, tensor in conditions().items()}
-    denoiser.transformer.to("meta")  # where reading one raises
-    assert sample(denoiser, given, [1, 2]).shape == given["condition"].shape
+def test_a_stochastic_scheduler_gets_its_own_steps(bundle):
+    denoiser = loaded(bundle, "video.sampling.euler=true")
+    plain, make_scheduler = sample(denoiser, conditions(), [1, 2]), denoiser.family.scheduler
+
+    def stochastic(shape):
+        (scheduler := make_scheduler(shape)).register_to_config(stochastic_sampling=True)
+        return scheduler
+
+    denoiser.family.scheduler = stochastic
+    noisy = sample(denoiser, conditions(), [1, 2])
+    assert 0 < (noisy - plain).norm() < plain.norm()
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -136,6 +141,7 @@ def test_compiled_blocks_give_the_same_latents(bundle):
     assert torch.allclose(plain, compiled, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_window_spread_over_two_processes_is_the_same(bundle, folder, capsys):
     source = write_source(folder, "in", 11)
     command = [

@@ -14,13 +14,12 @@ from PIL import Image
 from client import Client, service
 from factories import GREEN, RECIPE, as_arguments, write_photo, write_source
 from hoi_core.bundle import Bundle
-from hoi_core.errors import RunFailed
+from hoi_core.errors import RunFailed, TaskError
 from hoi_core.progress import progress
 from hoi_core.render.renderer import Renderer
 from hoi_core.service.admission import as_root
 from hoi_core.service.scheduler import WorkerLost
 from hoi_core.service.settings import digest_of
-from hoi_core.service.workers import Trouble
 from hoi_core.tracking.tracker import Tracker
 from hoi_jobs.cli import main
 from nodes import wait_for
@@ -48,7 +47,7 @@ def store(folder):
 def held():
     """Steps wait until it is set."""
     event = threading.Event()
-    event.step = lambda *_: None if event.wait(60) else Trouble("held for too long", False)
+    event.step = lambda *_: None if event.wait(60) else TaskError("failed", "held for too long")
     yield event
     event.set()
 
@@ -77,7 +76,7 @@ def test_a_job_gives_the_file_that_reenact_gives_and_serves_ranges_of_it(model, 
 
 def test_a_key_frame_takes_one_step_and_a_draft_none(model, store, files):
     steps = []
-    with service(model, store, lambda order, step: steps.append(step.stage)) as client:
+    with service(model, store, lambda spec, step: steps.append(step.stage)) as client:
         uploads = client.upload(**files)
         key_frame, draft = (client.ended(client.submit(**uploads, kind=kind)) for kind in ("keyframe", "draft"))
         picture = np.asarray(Image.open(io.BytesIO(client.get(f"/jobs/{key_frame['id']}/result").content)), int)
@@ -88,11 +87,11 @@ def test_a_key_frame_takes_one_step_and_a_draft_none(model, store, files):
 def test_a_long_video_does_not_hold_up_a_preview(model, store, files, folder):
     long, seeds, started = write_source(folder / "in", "long", 200, 200), [], threading.Event()
 
-    def before_step(order, step):
-        seeds.append(order.seed)
+    def before_window(spec, step):
+        seeds.append(spec.seed)
         started.wait(60)
 
-    with service(model, store, before_step) as client:
+    with service(model, store, before_window) as client:
         uploads = client.upload(**files)
         slow = [client.submit(**uploads | client.upload(**long), seed=1) for _ in range(3)]
         wait_for(lambda: 'hoi_tasks_waiting{task="render"} 2' in client.get("/metrics").text)
@@ -180,12 +179,12 @@ def test_results_and_uploads_expire_and_the_verdict_stays(model, store, files):
 def test_a_lost_worker_costs_a_retry_and_a_bad_photo_one_job(model, store, files, folder):
     troubles = [WorkerLost()]
 
-    def before_step(order, step):
+    def before_window(spec, step):
         if troubles:
             raise troubles.pop()
 
     (folder / "bad.jpg").write_text("not a photo")
-    with service(model, store, before_step) as client:
+    with service(model, store, before_window) as client:
         uploads, bad = client.upload(**files), client.upload(product=folder / "bad.jpg")
         failed, good = (client.ended(job) for job in (client.submit(**uploads | bad), client.submit(**uploads)))
     assert (failed["status"], good["status"]) == ("failed", "done")

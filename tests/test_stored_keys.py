@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hoi_core.bundle import Bundle
-from hoi_core.dataset.shards import encoding_of
+from hoi_core.dataset.encoding import encoding_of
 from hoi_core.inputs.cache import ProductKeys, VideoKeys
 from hoi_core.recipe import STAGES
 from hoi_core.render.plan import RenderSpec
@@ -59,7 +59,7 @@ def digests_of(recipe, folder):
         (folder / stage / "weights").write_text(stage)
     bundle = Bundle(folder, recipe, {stage: {"prompt_dropout": 0} for stage in STAGES})
     return {
-        "recipe": fingerprint(recipe.model_dump(mode="json")),
+        "recipe": fingerprint(recipe.dump()),
         "encoding": fingerprint(encoding_of(recipe)),
         "bundle": bundle.digest,
         "dits": Renderer.of("", recipe, bundle).digest,

@@ -5,7 +5,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from hoi_core.models.architecture import PUBLISHED
+from hoi_core.models.flux import Flux
+from hoi_core.models.wan import Wan
 
 WORDS = ["<pad>", "<unk>", "a", "person", "holds", "product", "hand", "the", "Blurred", "left", "</s>"]
 T5 = {"vocab_size": len(WORDS), "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
@@ -15,7 +16,7 @@ CLIP = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num
 def write_hub(root):
     """Maps each hub id of the built-in recipes to its stand-in's folder."""
     folders = {}
-    for name, published in PUBLISHED.items():
+    for name, published in (Wan.published | Flux.published).items():
         torch.manual_seed(0)
         folders[name] = root / name.replace("/", "--")
         # Small shards, so that the weights are spread over several files as the real ones are.

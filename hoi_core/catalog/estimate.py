@@ -1,23 +1,66 @@
-"""GPU hours for each pair, before any is spent."""
+"""Estimates each pair's FLOPs and GPU hours from its own windows and views, before any is spent."""
 
+import math
 from contextlib import suppress
 from functools import cache, cached_property
 
-from hoi_core.catalog.pairs import Pair
+import numpy as np
+
 from hoi_core.catalog.plan import CatalogPlan, Entry
 from hoi_core.errors import InputError
 from hoi_core.inputs.cache import TrackSummary
+from hoi_core.layout.hole import plan_holes
+from hoi_core.layout.placement import place
+from hoi_core.layout.view import chain_windows, plan_buckets
 from hoi_core.media.containers import stated_length
 from hoi_core.media.photo import may_be_transparent, read_photo
-from hoi_core.render.cost import Flops
+from hoi_core.models.autoencoder import GROUP
+from hoi_core.models.flops import PEAK_TFLOPS
+from hoi_core.render.renderer import Renderer
 from hoi_core.store import locate
+from hoi_core.tables.pairs import Pair
 from hoi_core.tracking.cutout import given_outline
 from hoi_core.tracking.track import Track, track_path
-from hoi_core.training.cost import PEAK_TFLOPS
+
+TRACED = ((64, 64), (256, 256), (512, 512))  # a DiT's cost is quadratic in its tokens, so three sizes give all others
+
+
+class SwapCost:
+    def __init__(self, renderer: Renderer) -> None:
+        self._recipe, self._has_keyframes = renderer.recipe, bool(renderer.keyframes)
+        self._tokens, self._curves = {}, {}
+        for stage, generator in renderer.diffusion.items():
+            self._tokens[stage] = {bucket: generator.tokens(bucket) for bucket in self._recipe.views.buckets}
+            self._curves[stage] = np.polyfit([*map(generator.tokens, TRACED)], [*map(generator.flops, TRACED)], 2)
+
+    def of_swap(self, summary: TrackSummary, aspect: float, scale: float, rotate: float) -> float:
+        boxes, views, total = summary.boxes, self._recipe.views, 0.0
+        placed = place(boxes.smoothed, aspect, self._recipe, scale, rotate)
+        bounds = plan_holes(boxes.cover, placed, summary.shape, self._recipe.hole).bounds
+        for frames in boxes.appearances:
+            windows = chain_windows(frames, views.window)
+            total += self._of_windows(windows, plan_buckets(bounds, windows, summary.shape, views).tolist())
+        return total
+
+    def at_most(self, frames: int) -> float:
+        """The upper bound for an untracked video: one appearance throughout, in the largest bucket."""
+        windows = chain_windows(range(frames), self._recipe.views.window)
+        largest = max(self._recipe.views.buckets, key=math.prod)
+        return self._of_windows(windows, [list(largest)] * len(windows))
+
+    def _of_windows(self, windows: list[range], buckets: list[list[int]]) -> float:
+        total = 0.0
+        if "keyframe" in self._curves:
+            total += float(np.polyval(self._curves["keyframe"], self._tokens["keyframe"][buckets[0][0], buckets[0][1]]))
+        if "video" in self._curves and (len(windows[0]) > 1 or not self._has_keyframes):
+            tokens = np.array([self._tokens["video"][width, height] for width, height in buckets], float)
+            tokens[-1] *= (1 + math.ceil((len(windows[-1]) - 1) / GROUP)) / (1 + self._recipe.views.window // GROUP)
+            total += float(np.polyval(self._curves["video"], tokens).sum())
+        return total
 
 
 class CatalogEstimate:
-    """It writes nothing and loads no model."""
+    """Estimates from the cache and the files' headers. It writes nothing and loads no model."""
 
     def __init__(self, plan: CatalogPlan) -> None:
         self._plan = plan
@@ -26,26 +69,26 @@ class CatalogEstimate:
         self.untracked: set[str] = set()
         self.uncut: set[str] = set()
         records = [entry.record for entry in plan.entries.values() if entry.record]
-        like = [r for r in records if r.origin.model_digest == plan.model.digest and r.origin.flops]
+        like = [r for r in records if r.origin.model_digest == plan.renderer.digest and r.origin.flops]
         if like:
             self._rate = sum(r.origin.flops for r in like) / sum(r.outcome.gpu_seconds for r in like)
             self.assumption = f"at the speed measured on this model's {len(like):,} results"
         else:
-            recipe = plan.model.recipe
+            recipe = plan.renderer.recipe
             peak = recipe.cluster.peak_tflops or PEAK_TFLOPS["H100"]
             self._rate = recipe.rendering.mfu * peak * 1e12
             self.assumption = f"assuming that the DiTs reach {recipe.rendering.mfu:.0%} of {peak:g} TFLOP/s"
 
     def flops(self, pair: Pair) -> float:
-        if not self._plan.model.denoises:
+        if not self._plan.renderer.denoises:
             return 0
-        return self._of_shape(pair.video.id, self._aspect(pair.product.id), pair.scale, pair.rotate)
+        return self._of_shape(pair.video.id, self._aspect(pair.product.id), pair.product.scale, pair.product.rotate)
 
     def hours(self, entries: list[Entry]) -> float:
         return sum(self.flops(entry.pair) for entry in entries) / self._rate / 3600
 
     def within(self, entries: list[Entry], hours: float | None) -> list[Entry]:
-        """The first that fit. If none does, the very first: its finished windows are kept for the next run."""
+        """The first entries that fit in `hours`, and at least one: its finished windows are kept for the next run."""
         if hours is None:
             return entries
         for count, entry in enumerate(entries):
@@ -54,20 +97,20 @@ class CatalogEstimate:
         return entries
 
     @cached_property
-    def _flops(self) -> Flops:
-        return Flops(self._plan.model)
+    def _flops(self) -> SwapCost:
+        return SwapCost(self._plan.renderer)
 
     def _flops_of_shape(self, video_id: str, aspect: float, scale: float, rotate: float) -> float:
         found = self._summary(video_id)
         return self._flops.of_swap(found, aspect, scale, rotate) if isinstance(found, TrackSummary) else found
 
     def _find_summary(self, video_id: str) -> TrackSummary | float:
-        """Without a track, the most FLOPs that the video could take."""
+        """The video's track; without one, the most FLOPs that it could take."""
         row, keys, inputs = self._plan.videos[video_id], self._plan.video_keys[video_id], self._plan.inputs
-        if inputs.prepared.summary_path(keys).exists():
-            return inputs.prepared.summary(keys)
-        if track_path(inputs.cache, keys.track).exists():
-            return TrackSummary.of(Track.load(inputs.cache, keys.track))
+        if inputs.cache.summary_path(keys).exists():
+            return inputs.cache.summary(keys)
+        if track_path(inputs.cache.root, keys.track).exists():
+            return TrackSummary.of(Track.load(inputs.cache.root, keys.track))
         self.untracked.add(video_id)
         with suppress(InputError):  # its pairs will fail, at no cost
             seconds, fps = stated_length(locate(row.video), row.start, row.end)
@@ -77,7 +120,7 @@ class CatalogEstimate:
     def _find_aspect(self, product_id: str) -> float:
         row, keys = self._plan.products[product_id], self._plan.product_keys[product_id]
         if self._plan.inputs.has(keys):
-            return self._plan.inputs.prepared.aspect(keys)
+            return self._plan.inputs.cache.aspect(keys)
         with suppress(InputError):
             photo = locate(row.image)
             if (row.mask or may_be_transparent(photo)) and (outlined := given_outline(read_photo(photo), row)):

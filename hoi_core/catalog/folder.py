@@ -10,10 +10,10 @@ from typing import Literal
 from pydantic import BaseModel
 from upath import UPath
 
-from hoi_core.catalog.pairs import STATE, file_name
 from hoi_core.listing import REQUESTS_AT_ONCE, files_under, remove_folder, remove_partial_files, sizes_under
 from hoi_core.render.chunks import Outcome
 from hoi_core.store import read_json, write_json
+from hoi_core.tables.pairs import STATE
 
 VERSION = 1
 
@@ -34,14 +34,14 @@ class Provenance(BaseModel):
 
 
 class Record(BaseModel):
-    """Written just before its result appears. It counts if a file of the outcome's size is there."""
+    """A result's provenance and outcome, written just before it appears, and valid if a file of that size does."""
 
     origin: Provenance
     outcome: Outcome
     finished_at: datetime
 
     def state(self, wanted: Provenance, size: int) -> Literal["changed", "stale", "current"]:
-        """`size` is that of the file in the result's place."""
+        """Compares the result with the `wanted` one. `size` is that of the file in its place."""
         if self.origin.inputs_hash != wanted.inputs_hash or self.outcome.size != size:
             return "changed"
         if self.origin.model_digest != wanted.model_digest:
@@ -57,7 +57,7 @@ class Failure(BaseModel):
 
 @dataclass(frozen=True)
 class Folder:
-    """Pairs go by `Pair.name`."""
+    """The paths and records of a catalog. Pairs go by `Pair.name`."""
 
     root: UPath
 
@@ -73,9 +73,6 @@ class Folder:
 
     def work(self, name: str) -> UPath:
         return self.state / "work" / name
-
-    def candidates(self, video_id: str) -> UPath:
-        return self.state / "candidates" / f"{file_name(video_id)}.png"
 
     def record_path(self, name: str) -> UPath:
         return self.state / "records" / f"{name}.json"
@@ -98,7 +95,7 @@ class Folder:
         write_json(self.record_path(name), {"version": VERSION, **record.model_dump(mode="json")})
 
     def sizes(self) -> dict[str, int]:
-        """Of the results that are there."""
+        """The bytes of each result that is there."""
         return {
             name.removesuffix(".mp4"): size for name, size in sizes_under(self.root).items() if name.endswith(".mp4")
         }
@@ -113,7 +110,7 @@ class Folder:
         write_json(self.state / "failures.json", {"version": VERSION, "pairs": pairs})
 
     def remove(self, name: str) -> None:
-        """The record goes last, so that an interrupted removal is taken up again."""
+        """Deletes a result. The record goes last, so that an interrupted removal is taken up again."""
         for path in (self.result(name), self.preview(name), self.record_path(name)):
             path.unlink(missing_ok=True)
         if isinstance(self.root, Path):

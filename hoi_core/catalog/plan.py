@@ -9,13 +9,13 @@ from typing import Literal, TypeAlias, TypeVar
 from upath import UPath
 
 from hoi_core.catalog.folder import Failure, Folder, Provenance, Record
-from hoi_core.catalog.pairs import Pair
 from hoi_core.errors import InputError, reading_input
 from hoi_core.inputs.cache import ProductKeys, VideoKeys
 from hoi_core.inputs.preparer import InputPreparer
 from hoi_core.render.plan import RenderSpec
 from hoi_core.render.renderer import Renderer
 from hoi_core.store import fingerprint
+from hoi_core.tables.pairs import Pair
 from hoi_core.tables.rows import ProductRow, VideoRow
 
 PairState: TypeAlias = Literal["new", "changed", "stale", "current", "unusable"]
@@ -27,7 +27,7 @@ READERS = 8  # threads that hash files
 @dataclass(frozen=True)
 class Request:
     pairs: list[Pair]
-    model: Renderer
+    renderer: Renderer
     folder: Folder
     cache: UPath
     limit: int | None = None
@@ -47,15 +47,19 @@ class Entry:
 
 
 class CatalogPlan:
+    """The state of every pair, from before a run to its end."""
+
     def __init__(self, request: Request) -> None:
-        pairs, model, folder = request.pairs, request.model, request.folder
-        self.model, self.folder, self._refresh = model, folder, request.refresh
-        self.inputs, for_draft = InputPreparer(model.recipe.tracking, request.cache), model.renderer == "draft"
+        pairs, renderer, folder = request.pairs, request.renderer, request.folder
+        self.renderer, self.folder, self._refresh = renderer, folder, request.refresh
+        self.inputs = InputPreparer(renderer.recipe.tracking, request.cache)
+        self.rendered: list[str] = []  # by this run
+        self.gpu_seconds = 0.0
         self.videos, self.products = {p.video.id: p.video for p in pairs}, {p.product.id: p.product for p in pairs}
-        self.video_keys, self._unread_videos = _named(
-            self.videos, lambda row: self.inputs.keys_of_video(row, for_draft, request.frames)
+        self.video_keys, self._unread_videos = _keys_of(
+            self.videos, lambda row: self.inputs.keys_of_video(row, renderer.needs_fingers, request.frames)
         )
-        self.product_keys, self._unread_products = _named(self.products, self.inputs.keys_of_product)
+        self.product_keys, self._unread_products = _keys_of(self.products, self.inputs.keys_of_product)
         self._records, self._sizes, self._failures = folder.records(), folder.sizes(), folder.failures()
         self.entries = {pair.name: self._entry(pair) for pair in pairs}
         self.removed = {name: record for name, record in self._records.items() if name not in self.entries}
@@ -64,26 +68,32 @@ class CatalogPlan:
         return Counter[str](entry.state for entry in self.entries.values()) + Counter(removed=len(self.removed))
 
     def due(self) -> list[Entry]:
-        """What failed before comes last, or it would use up every limited run."""
+        """The entries to render. What failed before comes last, or it would use up every limited run."""
         due = (entry for entry in self.entries.values() if self._is_due(entry.state))
         return sorted(due, key=lambda entry: bool(entry.reason))
 
-    def order(self, pair: Pair) -> RenderSpec:
-        return RenderSpec(
-            video=self.video_keys[pair.video.id],
-            product=self.product_keys[pair.product.id],
-            scale=pair.scale,
-            rotate=pair.rotate,
-            seed=pair.seed,
-            renderer=self.model.renderer,
-            model=self.model.digest,
-            cache=str(self.inputs.cache),
-            work=str(self.folder.work(pair.name)),
-        )
+    def spec(self, pair: Pair) -> RenderSpec:
+        keys, work = (self.video_keys[pair.video.id], self.product_keys[pair.product.id]), self.folder.work(pair.name)
+        return RenderSpec.of(self.renderer, keys, pair.product, pair.seed, self.inputs.cache.root, work)
+
+    def finish(self, name: str, record: Record | None, reason: str | None) -> None:
+        """Notes how a pair ended: with a result, with a reason for its failure, or still pending."""
+        entry = self.entries[name]
+        entry.reason = reason
+        if record:
+            entry.state, entry.record = "current", record
+            self.rendered.append(name)
+
+    def prune(self) -> None:
+        """Deletes the results and the unfinished work of pairs that are no longer listed."""
+        for name in list(self.removed):
+            self.folder.remove(name)
+            del self.removed[name]
+        self.folder.remove_work_but(set(self.entries))
 
     def failures(self) -> dict[str, Failure]:
         return {
-            name: Failure(inputs_hash=entry.origin.inputs_hash, model_digest=self.model.digest, reason=entry.reason)
+            name: Failure(inputs_hash=entry.origin.inputs_hash, model_digest=self.renderer.digest, reason=entry.reason)
             for name, entry in self.entries.items()
             if entry.reason and entry.origin
         }
@@ -95,12 +105,14 @@ class CatalogPlan:
         return Provenance(
             video_id=pair.video.id,
             product_id=pair.product.id,
-            inputs_hash=fingerprint(video.identity, product.identity, pair.scale, pair.rotate, pair.seed),
+            inputs_hash=fingerprint(
+                video.identity, product.identity, pair.product.scale, pair.product.rotate, pair.seed
+            ),
             video_sha256=video.content,
             image_sha256=product.content,
             seed=pair.seed,
-            model=self.model.name,
-            model_digest=self.model.digest,
+            model=self.renderer.name,
+            model_digest=self.renderer.digest,
             fingers_hash=video.fingers if pair.video.fingers else None,
         )
 
@@ -123,8 +135,8 @@ class CatalogPlan:
         return state in ("new", "changed") or (state == "stale" and self._refresh)
 
 
-def _named(rows: dict[str, Row], name: Callable[[Row], Keys]) -> tuple[dict[str, Keys], dict[str, str]]:
-    """The keys of the rows whose files can be read, and for the others the reason."""
+def _keys_of(rows: dict[str, Row], name: Callable[[Row], Keys]) -> tuple[dict[str, Keys], dict[str, str]]:
+    """Computes the keys of the rows whose files can be read, and for the others the reason."""
 
     def attempt(row: Row) -> Keys | str:
         try:

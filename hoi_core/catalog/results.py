@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hoi_core.catalog.folder import Provenance, Record
-from hoi_core.catalog.pairs import RESULTS, REVIEW, STATE, Pair
 from hoi_core.catalog.plan import CatalogPlan, Entry
-from hoi_core.reports.pages import write_html
+from hoi_core.reports.pages import encodable, write_html
 from hoi_core.store import atomic_write
+from hoi_core.tables.pairs import RESULTS, REVIEW, STATE, Pair
 
 CHECKS = ("product_score", "fidelity", "leftover", "flicker", "frozen")
 COLUMNS = {
@@ -21,17 +21,8 @@ COLUMNS = {
     "finished_at": pa.timestamp("ms", "UTC"),
     **dict.fromkeys(("video_sha256", "image_sha256", "inputs_hash", "model", "model_digest"), pa.string()),
 }
-ON_THE_PAGE = (
-    "video_id",
-    "product_id",
-    "status",
-    "reason",
-    "flags",
-    *CHECKS,
-    "edited_share",
-    "dropouts",
-    "worst_at",
-)
+IDS_AND_STATUS = ("video_id", "product_id", "status", "reason", "flags")
+ON_THE_PAGE = (*IDS_AND_STATUS, *CHECKS, "edited_share", "dropouts", "worst_at")
 STATUSES = ("failed", "done", "stale", "pending", "removed")
 
 
@@ -89,11 +80,6 @@ def _passed_through(pairs: list[Pair]) -> dict[str, list[str | None]]:
     }
 
 
-def encodable(cell: Any) -> Any:
-    """A file's name need not be UTF-8."""
-    return cell.encode(errors="backslashreplace").decode() if isinstance(cell, str) else cell
-
-
 def _write_page(plan: CatalogPlan, rows: list[dict[str, Any]]) -> None:
     def rank(row: dict[str, Any]) -> tuple[int, float]:
         return STATUSES.index("done" if row["status"] == "stale" else row["status"]), -row.get("risk", 0)
@@ -109,4 +95,6 @@ def _write_page(plan: CatalogPlan, rows: list[dict[str, Any]]) -> None:
     ]
     counts = Counter(row["status"] for row in rows)
     values = {"rows": shown, "counts": counts, "flagged": sum(bool(row.get("flags")) for row in rows)}
-    write_html(plan.folder.root / REVIEW, "review_page.html", model=plan.model, previews=f"{STATE}/previews", **values)
+    write_html(
+        plan.folder.root / REVIEW, "review_page.html", model=plan.renderer, previews=f"{STATE}/previews", **values
+    )

@@ -1,128 +1,93 @@
-"""What a catalog's workers do. A stage lives as long as its actor, takes one message and hands on any number."""
+"""The stages of `hoi catalog` after its inputs are prepared: denoise the windows, and encode and join the chunks."""
 
 import time
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Literal, Protocol
-
-from pydantic import BaseModel
-from upath import UPath
 
 from hoi_core.catalog.folder import Folder, Provenance, Record
-from hoi_core.inputs.cache import ProductKeys, VideoKeys
-from hoi_core.inputs.preparer import InputPreparer
 from hoi_core.listing import files_under, remove_folder
 from hoi_core.media.sound import Sound
-from hoi_core.render.chunks import encode_chunk, joined
-from hoi_core.render.plan import PlanCache, RenderSpec, chunks_of
+from hoi_core.render.chunks import encode_chunk, is_encoded, join_chunks
+from hoi_core.render.plan import PlanCache, RenderSpec
 from hoi_core.render.renderer import Renderer
-from hoi_core.render.windows import WindowWorker
+from hoi_core.render.tasks import ChunkTask
+from hoi_core.render.worker import WindowWorker
+from hoi_core.stages import Counters, WorkItem
 from hoi_core.store import copy_file
-from hoi_core.tables.rows import ProductRow, VideoRow
 
-CHUNKS_A_MESSAGE = 4
-
-
-class Message(BaseModel):
-    name: str
-    # `again`: the store or the machine failed. `fatal`: a model cannot be loaded. `capped`: the GPU hours are spent.
-    ending: Literal["done", "failed", "again", "fatal", "capped"] | None = None
-    reason: str = ""
-
-    def files_stored(self) -> int:
-        return 0
+GPU_SECONDS = "gpu seconds"  # the counter of the DiTs' time
 
 
-class ToPrepare(Message):
-    video: tuple[VideoRow, VideoKeys] | None = None
-    product: tuple[ProductRow, ProductKeys] | None = None
+@dataclass(frozen=True)
+class RenderItem(WorkItem):
+    """Frames of one pair: a segment on its way to `RenderStage`, or a chunk on its way to `EncodeStage`."""
+
+    pair: str
+    spec: RenderSpec
+    origin: Provenance
+    frames: range
+    record: Record | None = None  # once the pair is finished
+    is_over_budget: bool = False
 
     @property
-    def keys(self) -> VideoKeys | ProductKeys:
-        return next(given[1] for given in (self.video, self.product) if given)
+    def name(self) -> str:
+        return self.pair
+
+    def checkpoint(self) -> Hashable:
+        return self.frames, len(files_under(self.spec.folder))  # a long shot may outlive many spot nodes
 
 
-class ToRender(Message):
-    """A piece of one pair, or some of its chunks."""
+class RenderStage:
+    """Walks a segment's tasks on a GPU, and hands each chunk on as soon as its windows are stored."""
 
-    order: RenderSpec
-    origin: Provenance
-    segment: tuple[int, int]
-    chunks: list[tuple[int, int]] = []
-    record: Record | None = None
+    def __init__(self, renderer: Renderer, folder: Folder, counters: Counters, budget: float, device: str) -> None:
+        """`budget` is the GPU seconds of all workers together."""
+        self._renderer, self._folder, self._counters, self._device = renderer, folder, counters, device
+        self._plans, self._budget, self._window_seconds = PlanCache(renderer), budget, 0.0
 
-    def files_stored(self) -> int:
-        return len(files_under(self.order.folder))
-
-    def in_parts(self, chunks: list[range]) -> list["ToRender"]:
-        edges = [(chunk.start, chunk.stop) for chunk in chunks]
-        firsts = range(0, len(edges), CHUNKS_A_MESSAGE)
-        return [self.model_copy(update={"chunks": edges[first : first + CHUNKS_A_MESSAGE]}) for first in firsts]
-
-
-class Commons(Protocol):
-    """What the workers of one run share."""
-
-    def claim(self, name: str) -> bool:
-        """True for the first that asks."""
-        ...
-
-    def spend(self, seconds: float) -> None: ...
-    def seconds_left(self) -> float: ...
-
-
-class Prepare:
-    def __init__(self, model: Renderer, folder: Folder, cache: UPath, device: str) -> None:
-        self._folder, self._inputs = folder, InputPreparer(model.recipe.tracking, cache, device)
-
-    def __call__(self, message: ToPrepare) -> list[ToPrepare]:
-        if message.video:
-            self._inputs.prepare_video(*message.video, self._folder.candidates(message.video[0].id))
-        if message.product:
-            self._inputs.prepare_product(*message.product)
-        return [message.model_copy(update={"ending": "done"})]
-
-
-class Render:
-    def __init__(self, model: Renderer, folder: Folder, commons: Commons, device: str) -> None:
-        self._model, self._folder, self._commons, self._device = model, folder, commons, device
-        self._desk, self._step_seconds = PlanCache(model.recipe), 0.0
-
-    def __call__(self, message: ToRender) -> list[ToRender]:
-        if self._folder.current_record(message.name, message.origin):
-            return []
-        tasks, segment = self._desk.tasks(message.order), range(*message.segment)
-        for step in tasks.open_steps(segment, tasks.stored()):
-            if self._commons.seconds_left() <= self._step_seconds:
-                return [message.model_copy(update={"ending": "capped"})]
-            worker, began = self._worker, time.monotonic()
-            worker.render([(tasks, step)])
-            self._step_seconds = time.monotonic() - began
-            self._commons.spend(self._step_seconds)
-        return message.in_parts(chunks_of(segment, tasks.recipe))
+    def __call__(self, item: RenderItem) -> Iterator[RenderItem]:
+        if record := self._folder.current_record(item.pair, item.origin):  # its worker died before it could say so
+            yield replace(item, record=record)
+            return
+        plan = self._plans.get(item.spec)
+        for task in plan.pending([item.frames]):
+            if isinstance(task, ChunkTask):
+                yield replace(item, frames=task.frames)
+            elif self._counters.add(GPU_SECONDS, 0) + self._window_seconds >= self._budget:
+                yield replace(item, is_over_budget=True)
+                return
+            else:
+                worker, began = self._worker, time.monotonic()
+                worker.run([(plan, task)])
+                self._window_seconds = time.monotonic() - began
+                self._counters.add(GPU_SECONDS, self._window_seconds)
 
     @cached_property
     def _worker(self) -> WindowWorker:
-        return WindowWorker(self._model, self._device)
+        return WindowWorker(self._renderer, self._device)
 
 
-class EncodeChunks:
-    """Whoever stores a pair's last chunk also joins them."""
+class EncodeStage:
+    """Composes, checks and encodes a chunk on a CPU. Whoever stores a pair's last chunk also joins them."""
 
-    def __init__(self, model: Renderer, folder: Folder, commons: Commons) -> None:
-        self._folder, self._commons, self._desk = folder, commons, PlanCache(model.recipe)
+    def __init__(self, renderer: Renderer, folder: Folder, counters: Counters, wave: str) -> None:
+        """A claim to join a pair lasts for one `wave`, so that a dead worker's does not block the next."""
+        self._folder, self._counters, self._wave, self._plans = folder, counters, wave, PlanCache(renderer)
 
-    def __call__(self, message: ToRender) -> list[ToRender]:
-        folder, name, tasks = self._folder, message.name, self._desk.tasks(message.order)
-        for chunk in message.chunks:
-            if folder.current_record(name, message.origin):  # a rerun can finish before all its messages have come
-                return []
-            encode_chunk(tasks, range(*chunk))
-        if tasks.open_chunks(tasks.all_chunks, tasks.stored()) or not self._commons.claim(name):
-            return []
-        with joined(tasks, folder.result(name), Sound.of(tasks.video)) as (outcome, preview):
-            record = Record(origin=message.origin, outcome=outcome, finished_at=datetime.now(UTC))
-            copy_file(preview, folder.preview(name))
-            folder.save_record(name, record)
-        remove_folder(folder.work(name))
-        return [message.model_copy(update={"ending": "done", "record": record})]
+    def __call__(self, item: RenderItem) -> Iterator[RenderItem]:
+        folder, pair = self._folder, item.pair
+        if (record := item.record or folder.current_record(pair, item.origin)) or item.is_over_budget:
+            yield replace(item, record=record)
+            return
+        plan = self._plans.get(item.spec)
+        encode_chunk(plan, plan.chunk(item.frames))
+        if not is_encoded(plan) or self._counters.add(("join", self._wave, pair), 1) > 1:
+            return
+        with join_chunks(plan, folder.result(pair), Sound.of(plan.video)) as (outcome, preview):
+            record = Record(origin=item.origin, outcome=outcome, finished_at=datetime.now(UTC))
+            copy_file(preview, folder.preview(pair))
+            folder.save_record(pair, record)
+        remove_folder(folder.work(pair))
+        yield replace(item, record=record)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hoi_core.catalog.estimate import CatalogEstimate
-from hoi_core.catalog.pairs import Pair
 from hoi_core.catalog.plan import CatalogPlan, Entry, Request
 from hoi_core.errors import MOST_REASONS_PRINTED
+from hoi_core.tables.pairs import Pair
 
 STATES = ("new", "changed", "stale", "current", "removed", "unusable")
 
@@ -29,7 +29,7 @@ def dry_run(request: Request) -> tuple[Tally, list[str]]:
 def _described(request: Request, plan: CatalogPlan, estimate: CatalogEstimate, chosen: list[Entry]) -> Iterator[str]:
     yield counted(plan)
     yield from reasons([entry for entry in plan.entries.values() if entry.state == "unusable"])
-    if not request.model.denoises:
+    if not request.renderer.denoises:
         yield f"this run would draft {len(chosen):,} pairs, which takes 0 GPU hours besides tracking"
     else:
         hours = in_words(estimate.hours(chosen))
@@ -53,12 +53,13 @@ def counted(plan: CatalogPlan) -> str:
 
 
 def reasons(failed: list[Entry]) -> Iterator[str]:
-    """One bad photo fails many pairs, and gets one line."""
+    """Yields a line for each distinct reason, since one bad photo fails many pairs."""
     by_reason: dict[str | None, list[Pair]] = {}
     for entry in failed:
         by_reason.setdefault(entry.reason, []).append(entry.pair)
     for reason, (pair, *others) in list(by_reason.items())[:MOST_REASONS_PRINTED]:
-        yield f"{pair.product.id} in {pair.video.id}{f' and {len(others):,} more' * bool(others)}: {reason}"
+        more = f" and {len(others):,} more" if others else ""
+        yield f"{pair.product.id} in {pair.video.id}{more}: {reason}"
 
 
 def in_words(hours: float) -> str:

@@ -3,24 +3,30 @@
 from functools import cached_property
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
+from upath import UPath
 
-from hoi_core.store import fingerprint
+from hoi_core.store import fingerprint, read_json
 
 Split = Literal["train", "validation", "test"]
+VERSION, MANIFEST_VERSION = 1, 2  # a manifest in which no shard has a `keyframe_key` is still written as version 1
 
 
 class Shard(BaseModel):
-    """The pairs from `start` to `end` seconds of a clip."""
+    """The training pairs from `start` to `end` seconds of a clip."""
 
     start: float
     end: float
     key: str
+    # The file with the key frames' latents, if only that stage was encoded anew, or only the other.
+    keyframe_key: str | None = Field(None, exclude_if=lambda key: key is None)
     buckets: list[tuple[int, int]]  # of each row
     doubtful: bool  # whether the detector chose the right object
 
 
 class Gap(BaseModel):
+    """A part of a clip that was left out."""
+
     start: float
     end: float
     kind: str
@@ -64,3 +70,15 @@ class Manifest(BaseModel):
     @property
     def pairs(self) -> int:
         return sum(len(shard.buckets) for clip in self.clips for shard in clip.shards)
+
+
+def manifest_path(root: UPath, version: str) -> UPath:
+    return root / "versions" / f"{version}.json"
+
+
+def latest_version(root: UPath) -> str:
+    return str(read_json(root / "dataset.json", "dataset", VERSION)["latest"])
+
+
+def read_manifest(root: UPath, version: str) -> Manifest:
+    return Manifest(**read_json(manifest_path(root, version), "dataset", MANIFEST_VERSION))

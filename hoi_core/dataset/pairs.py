@@ -12,7 +12,8 @@ from hoi_core.layout.hole import Keep, plan_holes
 from hoi_core.layout.placement import Layout, place, with_aspect
 from hoi_core.layout.product import Product
 from hoi_core.layout.view import View, plan_views
-from hoi_core.models.conditioning import Conditioner, Tensors, Window
+from hoi_core.models.conditioning import Conditioner, Window
+from hoi_core.models.family import Tensors
 from hoi_core.recipe import Pairs, Recipe, Stage
 
 
@@ -45,7 +46,7 @@ class TrainingPair:
 
 
 def draw_pairs(clip: TrainingClip, recipe: Recipe, seed: int) -> Iterator[Draw]:
-    """Each variant cuts the clip into windows at another offset, with its own decoy and jitter."""
+    """Lays out a clip's pairs. Each variant cuts it into windows at another offset, with its own decoy and jitter."""
     length, cover = recipe.views.window, clip.boxes.cover
     for variant in range(recipe.pairs.variants):
         rng = np.random.default_rng([seed, variant])
@@ -63,21 +64,23 @@ def draw_pairs(clip: TrainingClip, recipe: Recipe, seed: int) -> Iterator[Draw]:
 
 
 def encode_pair(clip: TrainingClip, draw: Draw, conditioner: Conditioner) -> TrainingPair:
+    """Encodes the conditioning and the target of each stage that `conditioner` has loaded."""
     crops = np.stack([draw.view.crop(frame) for frame in clip.read(draw.frames)])
-    window = Window.seen(crops, list(draw.frames), draw.layout, draw.view, conditioner.recipe.hole)
+    window = Window.from_crops(crops, list(draw.frames), draw.layout, draw.view, conditioner.recipe.hole)
     rng = np.random.default_rng(draw.seed)
     key_frame = _degraded(crops[0], window.hole[0, 0, 0].numpy(), conditioner.recipe.pairs, rng)
     # Without a key-frame DiT the first window starts from nothing, and later ones still from the one before.
-    is_opened = conditioner.recipe.use_keyframe or rng.random() < 0.5
-    tensors: dict[Stage, Tensors] = {
-        "keyframe": conditioner.keyframe(window, draw.layout.product, with_answer=True),
-        "video": conditioner.video(window, key_frame if is_opened else None, with_answer=True),
-    }
+    knows_first_frame = conditioner.recipe.use_keyframe or rng.random() < 0.5
+    tensors: dict[Stage, Tensors] = {}
+    if "keyframe" in conditioner.families:
+        tensors["keyframe"] = conditioner.keyframe(window, draw.layout.product, with_target=True)
+    if "video" in conditioner.families:
+        tensors["video"] = conditioner.video(window, key_frame if knows_first_frame else None, with_target=True)
     return TrainingPair(draw.frames.start, draw.variant, draw.view.size, tensors)
 
 
 def _tinted(product: Product, settings: Pairs, rng: np.random.Generator) -> Product:
-    """A photo is never lit like the video."""
+    """Colour jitter, since a photo is never lit like the video."""
     gains = 1 + settings.colour_jitter * (rng.uniform(-1, 1) + 0.5 * rng.uniform(-1, 1, 3))
     return Product(Image.fromarray(np.rint(np.asarray(product.image) * (*gains, 1)).clip(0, 255).astype(np.uint8)))
 
@@ -92,7 +95,7 @@ def _jittered_boxes(
 
 
 def _degraded(frame: Frame, hole: Array, settings: Pairs, rng: np.random.Generator) -> Frame:
-    """At inference the key frame's hole is generated, so the video DiT must not count on a perfect one."""
+    """Blurs and noises the key frame's hole: at inference that is generated, so it will not be perfect."""
     strength = settings.keyframe_blur * rng.random()
     blurred = np.asarray(Image.fromarray(frame).filter(ImageFilter.GaussianBlur(strength)), np.float32)
     damaged = blurred + strength * (rng.normal(0, 2, frame.shape) + rng.normal(0, 2, 3))

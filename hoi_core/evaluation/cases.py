@@ -6,9 +6,9 @@ from typing import Literal, TypeAlias
 from pydantic import BaseModel
 from upath import UPath
 
-from hoi_core.catalog.pairs import Pair, file_name, list_pairs
 from hoi_core.errors import InputError
 from hoi_core.listing import files_under
+from hoi_core.tables.pairs import Pair, file_name, list_pairs
 from hoi_core.tables.rows import PairRow, ProductRow, VideoRow
 from hoi_core.tables.sources import VIDEO_SUFFIXES
 
@@ -39,12 +39,12 @@ class Case(BaseModel):
 
     @property
     def clip(self) -> str:
-        """Cases of one clip, or of one group of clips, are not independent."""
+        """The unit of the statistics: cases of one clip, or of one group of clips, are not independent."""
         return self.pair.video.group or self.pair.video.id
 
 
 def held_out(videos: list[VideoRow]) -> list[VideoRow]:
-    """Of a table that was also given to `prepare`: its test split, else its validation split."""
+    """The rows to evaluate: a table's test split, else its validation split, else all."""
     for split in ("test", "validation"):
         if chosen := [row for row in videos if row.split == split]:
             log.info("evaluating the %d of %d clips whose split is %s", len(chosen), len(videos), split)
@@ -55,7 +55,7 @@ def held_out(videos: list[VideoRow]) -> list[VideoRow]:
 def list_cases(
     videos: list[VideoRow], products: list[ProductRow], table: list[TruePair] | None, tasks: list[EvalTask], out: UPath
 ) -> list[Case]:
-    """A clip's own object is a product named `own <clip>`, whose photo is cut from it later."""
+    """Lists the cases. A clip's own object is a product named `own <clip>`, cut from it later."""
     own = [ProductRow(id=f"own {row.id}", image=str(out / "photos" / f"{file_name(row.id)}.png")) for row in videos]
     cases = []
     if "self" in tasks:
@@ -73,7 +73,7 @@ def list_cases(
 
 
 def of_tasks_in(folder: UPath, cases: list[Case]) -> list[Case]:
-    """Without a task of which the folder has no video at all."""
+    """The cases of the tasks of which the folder has any video."""
     found = find_results(folder, cases)
     tasks = {case.task for case in cases if case.name in found}
     for task in {case.task for case in cases} - tasks:
@@ -82,7 +82,7 @@ def of_tasks_in(folder: UPath, cases: list[Case]) -> list[Case]:
 
 
 def find_results(folder: UPath, cases: list[Case]) -> dict[str, str]:
-    """Each case's video, if it is there: `<clip>/<product>.mp4`, or `<clip>.mp4` for a clip's own object."""
+    """Finds each case's video: `<clip>/<product>.mp4`, or `<clip>.mp4` for a clip's own object."""
     found = {}
     for name in sorted(files_under(folder), key=lambda name: name.lower().endswith(".mp4")):
         stem, dot, suffix = name.rpartition(".")
@@ -91,7 +91,7 @@ def find_results(folder: UPath, cases: list[Case]) -> dict[str, str]:
     results = {}
     for case in cases:
         video, product = case.pair.video.id, case.pair.product.id
-        stems = [case.name, f"{video}/{product}", *[file_name(video), video] * (case.task == "self")]
+        stems = [case.name, f"{video}/{product}"] + ([file_name(video), video] if case.task == "self" else [])
         if url := next((found[stem] for stem in stems if stem in found), None):
             results[case.name] = url
     if not results:

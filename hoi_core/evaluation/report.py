@@ -9,10 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from upath import UPath
 
-from hoi_core.catalog.results import encodable
 from hoi_core.evaluation.metrics import METRICS
 from hoi_core.evaluation.summary import MetricRow, ScoredCase, objections
-from hoi_core.reports.pages import write_html
+from hoi_core.reports.pages import encodable, write_html
 from hoi_core.store import atomic_write
 
 VERSION = 1
@@ -42,18 +41,22 @@ class Findings:
 
     @property
     def columns(self) -> list[str]:
-        return [*self.methods, *["difference"] * (len(self.methods) - 1)]
+        return [*self.methods, "difference"] if "baseline" in self.methods else list(self.methods)
 
     @property
-    def troubles(self) -> list[tuple[ScoredCase, str, str]]:
-        return [(one, role, reason) for one in self.scored for role, reason in one.troubles.items()]
+    def errors(self) -> list[tuple[ScoredCase, str, str]]:
+        return [(one, role, reason) for one in self.scored for role, reason in one.errors.items()]
 
     def as_text(self) -> Iterator[str]:
         yield "".join(f"{word:22}" for word in ("metric", *self.columns)).rstrip()
         for task in dict.fromkeys(line.task for line in self.lines):
             yield f"-- {task}-reenactment"
             for line in (line for line in self.lines if line.task == task):
-                cells = (line.metric.name, *map(line.cell, self.columns), "clearly worse" * line.is_clearly_worse)
+                cells = (
+                    line.metric.name,
+                    *map(line.cell, self.columns),
+                    "clearly worse" if line.is_clearly_worse else "",
+                )
                 yield "".join(f"{cell:22}" for cell in cells).rstrip()
 
     def write(self, out: UPath) -> None:
@@ -66,12 +69,7 @@ class Findings:
         for one in self.scored:
             ids = {"task": one.case.task, "video_id": one.case.pair.video.id, "product_id": one.case.pair.product.id}
             for role, method in self.methods.items():
-                about = {
-                    "role": role,
-                    "method": method,
-                    "result": one.videos.get(role),
-                    "reason": one.troubles.get(role),
-                }
+                about = {"role": role, "method": method, "result": one.videos.get(role), "reason": one.errors.get(role)}
                 yield ids | about | (one.cards[role].scores if role in one.cards else {})
 
     def summary(self) -> Iterator[dict[str, Any]]:

@@ -1,30 +1,104 @@
-"""Scores one video of one case."""
+"""Scores one video of one case, against its source, its track and the right answer."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice, repeat
 from typing import Any
 
+import cv2
 import numpy as np
 from upath import UPath
 
-from hoi_core.arrays import Array, Frame
-from hoi_core.evaluation.cases import PROTOCOL_FRAMES
-from hoi_core.evaluation.sample import EvalSample
+from hoi_core.arrays import Array, Frame, Mask, MaskSequence
+from hoi_core.errors import InputError
+from hoi_core.evaluation.cases import PROTOCOL_FRAMES, Case
+from hoi_core.inputs.cache import InputCache, ProductKeys, VideoKeys
+from hoi_core.layout.placement import plan_swap
+from hoi_core.layout.view import View
+from hoi_core.media.masks import read_masks
+from hoi_core.media.video import Video
 from hoi_core.metrics.checks import Checker
 from hoi_core.metrics.extractors import FeatureExtractors
 from hoi_core.metrics.features import subject_consistency
 from hoi_core.metrics.pixels import Pooled, decibels, squared_error, ssim_map
 from hoi_core.metrics.smoothness import Smoothness, between_by_flow
-from hoi_core.store import atomic_write
+from hoi_core.recipe import Hole, Placement, Recipe
+from hoi_core.store import atomic_write, locate
+from hoi_core.tracking.track import StoredMasks
 
+MOST_STRETCH = 1.1  # 1280x720 comes back from Wan as 832x480
 VERSION = 1  # part of each card's name, so that a changed metric is measured anew
 CLOSE_LOOKS = 5
 
 
+class EvalSample:
+    """One case's source, track and truth."""
+
+    def __init__(self, case: Case, video: VideoKeys, product: ProductKeys, recipe: Recipe, cache: UPath) -> None:
+        prepared, pair = InputCache(cache), case.pair
+        self.case, self.boxes = case, prepared.summary(video).boxes
+        if not self.boxes.appearances:
+            raise InputError(f"the object is on none of the first {len(self.boxes.smoothed)} frames of {video.url}")
+        self.source, self.old_masks = prepared.video(video), StoredMasks(cache, video.track)
+        # The default layout, whatever the model's, so that every method is measured on the same pixels.
+        standard = recipe.model_copy(update={"hole": Hole(), "placement": Placement()})
+        shape = (self.source.height, self.source.width)
+        self.layout = plan_swap(
+            self.boxes, prepared.product(product), shape, standard, pair.product.scale, pair.product.rotate
+        )
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    @cached_property
+    def truth(self) -> Video | None:
+        if self.case.task == "self":
+            return self.source
+        given = self.case.truth
+        return self.open(given.truth, "truth") if given and given.truth else None
+
+    @cached_property
+    def true_masks(self) -> dict[str, MaskSequence]:
+        """The true masks of the `product` and of the `hand`, where they are known."""
+        if self.case.task == "self":
+            return {"product": self.old_masks}
+        given = self.case.truth
+        urls = {"product": given.truth_mask, "hand": given.truth_hand} if given else {}
+        if not self.truth or not any(urls.values()):
+            return {}
+        if (self.truth.width, self.truth.height) != (self.source.width, self.source.height):
+            raise InputError(f"truth {self.truth.path} has masks, so it must have the source's size")
+        whole = Video(self.truth.path, what="truth")
+        return {name: read_masks(locate(url), whole) for name, url in urls.items() if url}
+
+    def open(self, url: str, what: str) -> Video:
+        """Opens a video of this case. It begins with the source's first frame, and may be longer or scaled."""
+        video = Video(locate(url), what=what, limit=len(self))
+        if len(video) < len(self):
+            raise InputError(f"{what} {url} has {len(video)} frames, and {len(self)} are scored: see --frames")
+        stretch = video.width / video.height * self.source.height / self.source.width
+        if not 1 / MOST_STRETCH < stretch < MOST_STRETCH:
+            sizes = (f"{each.width}x{each.height}" for each in (video, self.source))
+            raise InputError("{} {} is {}, which is not the shape of its source, {}".format(what, url, *sizes))
+        return video
+
+    def frames(self, video: Video) -> Iterator[Frame]:
+        size = (self.source.width, self.source.height)
+        method = cv2.INTER_AREA if video.width > size[0] else cv2.INTER_CUBIC
+        return (cv2.resize(frame, size, interpolation=method) for frame in video.frames())
+
+    def hole(self, index: int) -> tuple[View, Mask]:
+        """The rectangle around the hole, with room for SSIM's window, and the hole within it."""
+        view = self.layout.holes.around(index, room=5)
+        return view, self.layout.holes.weights(index, view) > 0.5
+
+
 @dataclass(frozen=True)
 class VideoMetrics:
+    """One video's scores and features. They are stored, as a card, so that no video is scored twice."""
+
     scores: dict[str, float]
     vectors: dict[str, Array]  # DINOv2's `look` and `photo` (D,); each frame's features (F, D), by judge
 
@@ -42,18 +116,18 @@ class VideoMetrics:
 
 
 def features_of(frames: Iterable[Frame], extractors: FeatureExtractors, names: tuple[str, ...]) -> dict[str, Array]:
-    """Of the whole frames of the paper's protocol."""
+    """Each extractor's features (F, D) of the whole frames of the paper's protocol."""
     judges: dict[str, Callable[[Frame], Array]] = {
         name: judge for name in names if (judge := getattr(extractors, name))
     }
-    rows = [[judge(frame) for judge in judges.values()] for frame in islice(frames, PROTOCOL_FRAMES * bool(judges))]
+    rows = [[judge(frame) for judge in judges.values()] for frame in islice(frames, PROTOCOL_FRAMES if judges else 0)]
     return {name: np.stack(column) for name, column in zip(judges, zip(*rows, strict=True), strict=True)}
 
 
 def score_video(
     sample: EvalSample, frames: Callable[[], Iterable[Frame]], extractors: FeatureExtractors
 ) -> VideoMetrics:
-    """The paper's metrics take the first 81 frames, and ours all."""
+    """Computes every metric: the paper's on the first 81 frames, and ours on all."""
     checker, ssim = Checker(sample.layout, sample.boxes.cover, sample.old_masks, extractors.dinov2), Pooled()
     errors: dict[str, Pooled] = defaultdict(Pooled)
     smoothness = {"smoothness_dis": Smoothness(between_by_flow)}

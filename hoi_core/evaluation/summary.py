@@ -23,7 +23,7 @@ class ScoredCase:
 
     case: Case
     cards: dict[str, VideoMetrics] = field(default_factory=dict)  # also for `truth`
-    troubles: dict[str, str] = field(default_factory=dict)
+    errors: dict[str, str] = field(default_factory=dict)
     videos: dict[str, str] = field(default_factory=dict)
     comparison: str = ""
 
@@ -61,7 +61,7 @@ class MetricRow:
 
     @property
     def is_clearly_worse(self) -> bool:
-        """The whole interval lies on the wrong side, and the mean loss matters."""
+        """Whether the whole interval lies on the wrong side, and the mean loss exceeds the metric's margin."""
         change, (sign, margin) = self.figures.get("difference"), (self.metric.sign, self.metric.margin)
         if not change or change.low is None or change.high is None or margin is None:
             return False
@@ -71,7 +71,7 @@ class MetricRow:
         figure = self.figures.get(role)
         if not figure:
             return "missing" if self.missing else ""
-        return figure.text(self.metric.digits, "+" * (role == "difference"))
+        return figure.text(self.metric.digits, "+" if role == "difference" else "")
 
 
 def rank_products(scored: list[ScoredCase]) -> int:
@@ -79,18 +79,22 @@ def rank_products(scored: list[ScoredCase]) -> int:
     cards = [(one.case, card) for one in scored for card in one.cards.values() if "look" in card.vectors]
     photos = {case.pair.product.id: card.vectors["photo"] for case, card in cards}
     rivals = np.array(list(photos.values()))
-    for _, card in cards if len(photos) > 1 else ():
+    if len(photos) < 2:
+        return len(photos)
+    for _, card in cards:
         look = card.vectors["look"]
         card.scores["fidelity_rank"] = 1 + int((rivals @ look > card.vectors["photo"] @ look + 1e-4).sum())
     return len(photos)
 
 
 def summarise(scored: list[ScoredCase], roles: list[str], missing: dict[str, str]) -> Iterator[MetricRow]:
-    """A metric that does not apply, as PSNR without a true video, has no line."""
+    """Yields a row for each task and metric, but for those that do not apply, as PSNR without a true video."""
     for task in TASKS:
         own = [one for one in scored if one.case.task == task]
         has_truth = any("truth" in one.cards for one in own)
-        for metric in METRICS if own else ():
+        if not own:
+            continue
+        for metric in METRICS:
             figures = (_of_the_set if metric.of_the_set else _over_clips)(own, metric, roles)
             applies = has_truth or not metric.of_the_set
             reason = missing.get(metric.judge or "") if applies and not figures else None
@@ -112,7 +116,7 @@ def _over_clips(scored: list[ScoredCase], metric: Metric, roles: list[str]) -> d
 
 
 def _of_the_set(scored: list[ScoredCase], metric: Metric, roles: list[str]) -> dict[str, MeanWithCI]:
-    """On the cases that every method has, since the distance depends on the set."""
+    """The Frechet distance to the truth, on the cases that every method has, since it depends on the set."""
     judge = metric.judge or ""
     whole = [one for one in scored if all(r in one.cards and judge in one.cards[r].vectors for r in ("truth", *roles))]
 

@@ -1,4 +1,4 @@
-"""What is worked out once for a video and once for a product, whatever they are paired with, and where it is kept."""
+"""The cache of what is worked out once for a video and once for a product, whatever they are paired with."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +11,8 @@ from upath import UPath
 from hoi_core.arrays import Array
 from hoi_core.layout.geometry import BoxTrack
 from hoi_core.layout.product import Product
-from hoi_core.media.video import FrameIndex
-from hoi_core.store import atomic_write, check_version
+from hoi_core.media.video import FrameIndex, Video
+from hoi_core.store import atomic_write, check_version, locate
 from hoi_core.tracking.track import Track
 
 VERSION = 1
@@ -20,7 +20,7 @@ INDEX_ARRAYS = ("stamps", "last_duration", "key_frames")  # the stored names of 
 
 
 class VideoKeys(BaseModel):
-    """A range of a file, and its names in the cache."""
+    """A range of a video file, and its cache keys."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -59,20 +59,25 @@ class TrackSummary:
 
 @dataclass(frozen=True)
 class InputCache:
-    cache: UPath
+    """Reads and writes the cache's frame indices, track summaries and cut-outs."""
+
+    root: UPath
 
     def index_path(self, keys: VideoKeys) -> UPath:
-        return self.cache / "indices" / f"{keys.index}.npz"
+        return self.root / "indices" / f"{keys.index}.npz"
 
     def summary_path(self, keys: VideoKeys) -> UPath:
-        return self.cache / "surveys" / f"{keys.track}.npz"
+        return self.root / "surveys" / f"{keys.track}.npz"
 
     def cutout_path(self, keys: ProductKeys) -> UPath:
-        return self.cache / "products" / f"{keys.cutout}.png"
+        return self.root / "products" / f"{keys.cutout}.png"
 
     def index(self, keys: VideoKeys) -> FrameIndex:
         stored = _load(self.index_path(keys))
         return FrameIndex(stored["stamps"], int(stored["last_duration"]), stored["key_frames"])
+
+    def video(self, keys: VideoKeys) -> Video:
+        return Video(locate(keys.url), keys.start, keys.end, index=self.index(keys), limit=keys.limit)
 
     def summary(self, keys: VideoKeys) -> TrackSummary:
         stored = _load(self.summary_path(keys))
@@ -87,7 +92,7 @@ class InputCache:
             return Product(Image.open(file, formats=["PNG"]))
 
     def aspect(self, keys: ProductKeys) -> float:
-        """From the header alone."""
+        """The cut-out's width over its height, from its header alone."""
         with self.cutout_path(keys).open("rb") as file, Image.open(file, formats=["PNG"]) as image:
             return image.width / image.height
 

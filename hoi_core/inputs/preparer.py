@@ -1,47 +1,53 @@
-"""Tracks a video and cuts out a product, unless the cache has them."""
+"""Tracks a video and cuts out a product, unless the cache has them. A detector in doubt shows its candidates."""
 
+import logging
+import math
 from functools import partial
 
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 from upath import UPath
 
 from hoi_core.errors import InputError
 from hoi_core.inputs.cache import InputCache, ProductKeys, TrackSummary, VideoKeys
-from hoi_core.inputs.candidates import review
 from hoi_core.layout.product import TALLEST, Product
 from hoi_core.listing import remembered_digest
 from hoi_core.media.masks import masks_digest, read_masks
 from hoi_core.media.photo import read_photo
 from hoi_core.media.video import Video
 from hoi_core.recipe import Tracking
-from hoi_core.store import content_digest, fingerprint, locate, require_file
+from hoi_core.store import atomic_write, content_digest, fingerprint, locate, require_file
 from hoi_core.tables.rows import ProductRow, VideoRow
 from hoi_core.tracking.cutout import cut_out, given_outline
+from hoi_core.tracking.finding import Candidate, Finding
 from hoi_core.tracking.target import Target
 from hoi_core.tracking.track import Notes, Track, track_path
 from hoi_core.tracking.tracker import Tracker
 
+log = logging.getLogger(__name__)
+SIDE, CAPTION_HEIGHT, COLUMNS = 640, 30, 3
+LEAST_SHOWN = 0.15  # of the best score
+
 
 class InputPreparer:
-    """Models load on first use, so naming inputs and looking them up loads none."""
+    """Fills the cache. Models load on first use, so computing keys and looking them up loads none."""
 
     def __init__(self, settings: Tracking, cache: UPath, device: str = "cpu") -> None:
-        self.cache, self.prepared = cache, InputCache(cache)
+        self.cache = InputCache(cache)
         self._tracker = Tracker(settings, cache, torch.device(device))
 
-    def keys_of_video(self, row: VideoRow, for_draft: bool, limit: int | None = None) -> VideoKeys:
+    def keys_of_video(self, row: VideoRow, with_fingers: bool, limit: int | None = None) -> VideoKeys:
         target, path = Target.of(row), locate(row.video)
         require_file(path, "video")
-        content = remembered_digest(path, "video", self.cache)
+        content = remembered_digest(path, "video", self.cache.root)
         index = fingerprint(content, row.start, row.end)
         mask, fingers, keep = (
             url and fingerprint(index, masks_digest(locate(url)))
-            for url in (row.mask, row.fingers if for_draft else None, row.keep_mask)
+            for url in (row.mask, row.fingers if with_fingers else None, row.keep_mask)
         )
-        identity = fingerprint(index, row.box, row.point, row.text, row.at, mask, keep, *[limit] * bool(limit))
+        identity = fingerprint(index, row.box, row.point, row.text, row.at, mask, keep, *([limit] if limit else []))
         track = self._tracker.key(content, row.start, row.end, target)
-        fingers = (fingers or self._tracker.fingers_key(track)) if for_draft else None
+        fingers = (fingers or self._tracker.fingers_key(track)) if with_fingers else None
         return VideoKeys(
             url=row.video,
             start=row.start,
@@ -64,36 +70,34 @@ class InputPreparer:
 
     def has(self, keys: VideoKeys | ProductKeys) -> bool:
         if isinstance(keys, ProductKeys):
-            return self.prepared.cutout_path(keys).exists()
-        tracks = [track_path(self.cache, key) for key in (keys.track, keys.fingers, keys.keep) if key]
-        return all(
-            path.exists() for path in (self.prepared.index_path(keys), self.prepared.summary_path(keys), *tracks)
-        )
+            return self.cache.cutout_path(keys).exists()
+        tracks = [track_path(self.cache.root, key) for key in (keys.track, keys.fingers, keys.keep) if key]
+        return all(path.exists() for path in (self.cache.index_path(keys), self.cache.summary_path(keys), *tracks))
 
     def open_video(self, row: VideoRow, keys: VideoKeys) -> Video:
-        """Refuses what can be refused without tracking."""
-        is_known = self.prepared.index_path(keys).exists()
-        video = Video(locate(row.video), row.start, row.end, index=self.prepared.index(keys) if is_known else None)
+        """Opens and indexes the video, stores the row's own masks, and refuses what can be refused without tracking."""
+        is_known = self.cache.index_path(keys).exists()
+        video = Video(locate(row.video), row.start, row.end, index=self.cache.index(keys) if is_known else None)
         if not is_known:
             self._check_unchanged(row, keys)
-            self.prepared.save_index(keys, video.index)
+            self.cache.save_index(keys, video.index)
         Target.of(row).check(video)
         for url, key in ((row.fingers, keys.fingers), (row.keep_mask, keys.keep)):
-            if url and key and not track_path(self.cache, key).exists():
-                Track(key, read_masks(locate(url), video), Notes(fps=video.timeline.fps)).save(self.cache)
+            if url and key and not track_path(self.cache.root, key).exists():
+                Track(key, read_masks(locate(url), video), Notes(fps=video.timeline.fps)).save(self.cache.root)
         return video
 
     def prepare_video(self, row: VideoRow, keys: VideoKeys, candidates: UPath) -> None:
-        """`candidates` is where the picture goes if the detector is in doubt."""
+        """Tracks the video. If the detector is in doubt, it draws the `candidates` there and raises."""
         if self.has(keys) and not Target.of(row).needs_detector:  # a detector's choice is announced each time
             return
         video = self.open_video(row, keys)
         track = self._tracker.track(video, Target.of(row), partial(review, video, row.text, candidates))
-        if not self.prepared.summary_path(keys).exists():
+        if not self.cache.summary_path(keys).exists():
             if not track.boxes.appearances:
                 raise InputError(f"SAM could not outline the object that the detector found in {row.video}: give --box")
             self._check_unchanged(row, keys)
-            self.prepared.save_summary(keys, TrackSummary.of(track))
+            self.cache.save_summary(keys, TrackSummary.of(track))
         if keys.fingers and not row.fingers:
             self._tracker.fingers(video, track)
 
@@ -104,11 +108,55 @@ class InputPreparer:
         product = given_outline(photo, row) or cut_out(photo, self._tracker.sam, row.box)
         product.image.thumbnail((TALLEST, TALLEST), Image.Resampling.LANCZOS)
         self._check_unchanged(row, keys)
-        self.prepared.save_product(keys, Product(product.image))
+        self.cache.save_product(keys, Product(product.image))
 
     def _check_unchanged(self, row: VideoRow | ProductRow, keys: VideoKeys | ProductKeys) -> None:
-        """Hours may pass after naming, and what is stored under a wrong name would be wrong for ever."""
+        """Refuses a file that changed since its keys were computed: under those, it would be wrong for ever."""
         limit = keys.limit if isinstance(keys, VideoKeys) else None
         now = self.keys_of_video(row, False, limit) if isinstance(row, VideoRow) else self.keys_of_product(row)
         if now.identity != keys.identity:
             raise InputError(f"{row.video if isinstance(row, VideoRow) else row.image} changed while it was read")
+
+
+def review(video: Video, text: str | None, picture: UPath, findings: list[Finding]) -> None:
+    """Logs the detector's choices. It raises unless some shot has a held object and no shot is in doubt."""
+    doubtful = [finding for finding in findings if finding.is_doubtful]
+    if not doubtful and any(finding.held for finding in findings):
+        for number, finding in enumerate(findings, 1):
+            shot = f"shot {number} of {len(findings)}: " if len(findings) > 1 else ""
+            if finding.held:
+                log.info("%sfound the held object: %s", shot, _options(finding.held, video))
+            else:
+                log.warning("%s%s, so it is left as it is", shot, finding.why_none(text))
+        return
+    finding = (doubtful or findings)[0]
+    cause = "it is not clear which object is held" if doubtful else finding.why_none(text)
+    if not finding.candidates:
+        raise InputError(f"in {video.path} {cause}: give --box or --point")
+    shown = [one for one in finding.candidates if one.score >= LEAST_SHOWN * finding.candidates[0].score]
+    _draw(shown, video, picture)
+    choices = " or ".join(_options(candidate, video) for candidate in shown)
+    raise InputError(f"in {video.path} {cause}. {picture} shows the candidates: give {choices}")
+
+
+def _options(candidate: Candidate, video: Video) -> str:
+    at = math.ceil(1000 * video.time_of(candidate.frame)) / 1000  # rounded down, it would name the frame before
+    return f"--box {','.join(f'{edge:g}' for edge in candidate.box)} --at {at:.10g}"
+
+
+def _draw(candidates: list[Candidate], video: Video, path: UPath) -> None:
+    wanted = {candidate.frame for candidate in candidates}
+    frames = {at: frame for at, frame in zip(range(max(wanted) + 1), video.frames(SIDE), strict=False) if at in wanted}
+    scale = SIDE / max(video.width, video.height)
+    size = (round(scale * video.width), round(scale * video.height))
+    width, height = max(size[0], 400) + 4, size[1] + CAPTION_HEIGHT
+    rows = math.ceil(len(candidates) / COLUMNS)
+    sheet = Image.new("RGB", (width * min(len(candidates), COLUMNS), height * rows), "white")
+    for position, candidate in enumerate(candidates):
+        panel = Image.fromarray(frames[candidate.frame]).resize(size)
+        ImageDraw.Draw(panel).rectangle([scale * edge for edge in candidate.box], outline="yellow", width=3)
+        x, y = position % COLUMNS * width, position // COLUMNS * height
+        sheet.paste(panel, (x, y + CAPTION_HEIGHT))
+        ImageDraw.Draw(sheet).text((x + 4, y + 5), _options(candidate, video), "black", ImageFont.load_default(18))
+    with atomic_write(path) as partial:
+        sheet.save(partial, "PNG")

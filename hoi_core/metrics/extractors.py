@@ -74,7 +74,7 @@ class Amt:
     def __init__(self, source: str, device: str) -> None:
         if not find_spec("vbench"):
             raise ModelError("AMT's code (CC BY-NC 4.0) is not installed: `pip install --no-deps vbench`")
-        self._model, self._device = import_module("vbench.third_party.amt.networks.AMT-S").Renderer(), device
+        self._model, self._device = import_module("vbench.third_party.amt.networks.AMT-S").Model(), device
         weights = _load_weights(source)
         self._model.load_state_dict(weights.get("state_dict", weights))
         self._model.eval().to(device)

@@ -1,1 +1,1 @@
-"""The two DiTs, their codecs and their conditioning."""
+"""The model families, their conditioning, and flow matching."""

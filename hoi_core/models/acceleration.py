@@ -12,18 +12,24 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 
 from hoi_core.errors import ModelError
-from hoi_core.recipe import Dit, Rendering
+from hoi_core.models.family import Family
+from hoi_core.recipe import Cluster
 from hoi_core.store import locate, read_file
 
 HOPPER, FP8_HARDWARE = (9, 0), (8, 9)
 
 
-def accelerate_sampling(transformer: Any, model: Dit, rendering: Rendering, device: torch.device) -> None:
+def compute_dtype(cluster: Cluster) -> torch.dtype:
+    return torch.bfloat16 if cluster.precision == "bf16" else torch.float32
+
+
+def accelerate_sampling(transformer: Any, family: Family, device: torch.device) -> None:
+    """Applies the recipe's LoRA, fp8, step cache and `torch.compile`, in place."""
     from diffusers import FirstBlockCacheConfig, TaylorSeerCacheConfig
 
-    sampling = model.sampling
+    model, sampling, rendering = family.settings, family.settings.sampling, family.recipe.rendering
     if sampling.lora:
-        _merge_lora(transformer, sampling.lora)
+        _merge_lora(transformer, family.lora_loader(), sampling.lora)
     if sampling.fp8:
         _quantise(transformer, device)
     if sampling.reuse_below:
@@ -39,10 +45,11 @@ def accelerate_sampling(transformer: Any, model: Dit, rendering: Rendering, devi
         transformer.compile_repeated_blocks()
 
 
-def attention_for(model: Dit, rendering: Rendering, device: torch.device, dtype: torch.dtype) -> str:
-    """diffusers' name for the backend: the recipe's, else the fastest exact one that is installed."""
+def attention_for(family: Family, device: torch.device, dtype: torch.dtype) -> str:
+    """Picks diffusers' attention backend: the recipe's, else the fastest exact one that is installed."""
     from diffusers.models.attention_dispatch import attention_backend
 
+    model, rendering = family.settings, family.recipe.rendering
     name = rendering.attention or "native"
     is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == HOPPER
     if not rendering.attention and is_hopper and dtype == torch.bfloat16 and model.base:  # cuDNN refuses one text token
@@ -56,7 +63,7 @@ def attention_for(model: Dit, rendering: Rendering, device: torch.device, dtype:
 
 @contextmanager
 def onload(transformer: Any, device: torch.device) -> Iterator[None]:
-    """Brings a model that rests on the host to `device`, for the block."""
+    """Moves an offloaded model to `device` for the block, and back to the host afterwards."""
     if transformer.device.type == device.type:
         yield
         return
@@ -67,13 +74,10 @@ def onload(transformer: Any, device: torch.device) -> Iterator[None]:
         transformer.to("cpu")
 
 
-def _merge_lora(transformer: Any, url: str) -> None:
-    """In any naming that diffusers reads. It would pass over weights that fit no layer, so those are refused first."""
-    from diffusers.loaders import FluxLoraLoaderMixin, WanLoraLoaderMixin
-
-    reader = WanLoraLoaderMixin if "Wan" in type(transformer).__name__ else FluxLoraLoaderMixin
+def _merge_lora(transformer: Any, loader: Any, url: str) -> None:
+    """Fuses a LoRA file into the weights. diffusers would pass over keys that fit no layer, so those are refused."""
     try:
-        weights = reader.lora_state_dict(load(read_file(locate(url), "sampling.lora")))
+        weights = loader.lora_state_dict(load(read_file(locate(url), "sampling.lora")))
         layers = {f"transformer.{name}" for name, _ in transformer.named_modules()}
         if strays := sorted(name for name in weights if name.partition(".lora_")[0] not in layers):
             raise ValueError(f"{len(strays)} of its weights fit no layer, such as {strays[0]}")
@@ -85,7 +89,7 @@ def _merge_lora(transformer: Any, url: str) -> None:
 
 
 def _quantise(transformer: Any, device: torch.device) -> None:
-    """The blocks' large layers, with a scale for each row, so that a sample does not depend on its batch."""
+    """Quantises the blocks' linear layers to fp8, with a scale for each row, so that a batch changes nothing."""
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < FP8_HARDWARE:
         raise ModelError("sampling.fp8 needs a GPU with fp8 units, such as an H100")
     if transformer.proj_out.weight.dtype != torch.bfloat16:

@@ -1,24 +1,18 @@
-"""Codecs turn pixels (B, 3, 1+4k, H, W) in [-1, 1] into latents (B, C, 1+k, H/stride, W/stride) and back."""
+"""An autoencoder turns pixels (B, 3, 1+4k, H, W) in [-1, 1] into latents (B, C, 1+k, H/stride, W/stride) and back."""
 
 import itertools
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from einops import rearrange
 from scipy.fft import dct
 from torch import Tensor
-from upath import UPath
-
-from hoi_core.errors import ModelError
-from hoi_core.models.loading import load_strictly
-from hoi_core.recipe import Dit, Stage
-from hoi_core.store import local_folder
 
 GROUP = 4  # frames to a latent, after frame 0, which has its own
 
 
 class Autoencoder(Protocol):
-    stride: int
+    channels: int
 
     def encode(self, pixels: Tensor) -> Tensor: ...
     def decode(self, latents: Tensor) -> Tensor: ...
@@ -42,6 +36,7 @@ class CosineAutoencoder:
     gain = 0.25  # brings the block's mean to about unit variance
 
     def __init__(self, channels: int, moving: bool) -> None:
+        self.channels = channels
         cosines = torch.from_numpy(dct(torch.eye(4).numpy(), norm="ortho", axis=0))  # (frequency, position)
         colours = torch.nn.functional.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]), dim=1)
 
@@ -64,62 +59,3 @@ class CosineAutoencoder:
         blocks = rearrange(latents, "b k t h w -> b t h w k") @ self.basis.flatten(1).to(latents) / self.gain
         frames = rearrange(blocks, "b t h w (c g y x) -> b c (t g) (h y) (w x)", g=GROUP, y=4, x=4)
         return torch.cat([frames[:, :, :GROUP].mean(2, keepdim=True), frames[:, :, GROUP:]], dim=2).clamp(-1, 1)
-
-
-class WanAutoencoder:
-    stride = 8
-
-    def __init__(self, vae: Any) -> None:
-        self.vae = vae
-        statistics = torch.tensor([vae.config.latents_mean, vae.config.latents_std], device=vae.device)
-        self.mean, self.std = statistics[..., None, None, None]
-
-    @torch.no_grad()
-    def encode(self, pixels: Tensor) -> Tensor:
-        if pixels.shape[2] % GROUP != 1:  # the VAE would drop the rest silently
-            raise ValueError(f"a window has 1+4k frames, not {pixels.shape[2]}")
-        latents: Tensor = self.vae.encode(pixels.to(self.vae.device)).latent_dist.mode()
-        return (latents - self.mean) / self.std
-
-    @torch.no_grad()
-    def decode(self, latents: Tensor) -> Tensor:
-        pixels: Tensor = self.vae.decode(latents * self.std + self.mean).sample
-        return pixels
-
-
-class FluxAutoencoder:
-    stride = 8
-
-    def __init__(self, vae: Any) -> None:
-        self.vae = vae
-
-    @torch.no_grad()
-    def encode(self, pixels: Tensor) -> Tensor:
-        image = rearrange(pixels, "b c 1 h w -> b c h w").to(self.vae.device)
-        latents: Tensor = self.vae.encode(image).latent_dist.mode()
-        return (latents[:, :, None] - self.vae.config.shift_factor) * self.vae.config.scaling_factor
-
-    @torch.no_grad()
-    def decode(self, latents: Tensor) -> Tensor:
-        unscaled = latents[:, :, 0] / self.vae.config.scaling_factor + self.vae.config.shift_factor
-        pixels: Tensor = self.vae.decode(unscaled).sample
-        return pixels[:, :, None].clamp(-1, 1)
-
-
-def stride_of(model: Dit) -> int:
-    return CosineAutoencoder.stride if model.codec.kind == "cosine" else WanAutoencoder.stride
-
-
-def load_codec(stage: Stage, model: Dit, folder: UPath | None, device: torch.device) -> Autoencoder:
-    """`folder` holds `vae/`, as a base checkpoint and a bundle's stage do."""
-    if model.codec.kind == "cosine":
-        return CosineAutoencoder(model.codec.channels, moving=stage == "video")
-    from diffusers import AutoencoderKL, AutoencoderKLWan
-
-    assert folder is not None
-    with local_folder(folder / "vae") as local:
-        vae = load_strictly(AutoencoderKLWan if stage == "video" else AutoencoderKL, local).to(device)
-    channels = vae.config.z_dim if stage == "video" else vae.config.latent_channels
-    if channels != model.codec.channels:
-        raise ModelError(f"{stage}.codec.channels is {model.codec.channels}, but {folder / 'vae'} has {channels}")
-    return WanAutoencoder(vae) if stage == "video" else FluxAutoencoder(vae)

@@ -1,12 +1,11 @@
-"""Inp-TPU (Eq. 1 of the paper): what each DiT is told, built the same way for training and for inference."""
+"""Inp-TPU (Eq. 1 of the paper): each DiT's conditioning, built the same way for training and for inference."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 import torch
-from einops import rearrange, reduce
+from einops import rearrange
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, interpolate
 
@@ -14,14 +13,10 @@ from hoi_core.arrays import Array, Frame
 from hoi_core.layout.placement import Layout
 from hoi_core.layout.product import Product
 from hoi_core.layout.view import View
-from hoi_core.models.autoencoder import Autoencoder, group_frames, load_codec
-from hoi_core.models.image_encoder import ImageEncoder
+from hoi_core.models.families import family_of
+from hoi_core.models.family import Tensors
 from hoi_core.recipe import Hole, Recipe, Stage
 from hoi_core.store import locate
-
-# condition (B, C, T, h, w); hole (B, M, T, h, w), 1 = generate; for Wan's image branch, image (B, 257, 1280).
-# Training adds latents (B, C, T, h, w), the answer. A key frame has T = 1.
-Tensors: TypeAlias = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -34,7 +29,7 @@ class Window:
     fill: Tensor | float = 0.0  # what stands in for the hole's pixels; 0 is grey
 
     @classmethod
-    def seen(cls, crops: Frame, indices: list[int], layout: Layout, view: View, settings: Hole) -> "Window":
+    def from_crops(cls, crops: Frame, indices: list[int], layout: Layout, view: View, settings: Hole) -> "Window":
         """`crops` (F, h, w, 3) are the frames `indices`, already cropped to `view`."""
         drawn = np.stack([layout.product.draw(layout.boxes[index], view) for index in indices])
         hole = torch.from_numpy(np.stack([layout.holes.weights(index, view) for index in indices]))[None, None]
@@ -57,63 +52,61 @@ def to_frames(pixels: Tensor) -> Frame:
     return rearrange(levels, "1 c f h w -> f h w c").contiguous().cpu().numpy()
 
 
-def panel_width(view_width: int, share: float) -> int:
-    """The width of the product's half of the key-frame canvas, in whole tokens."""
-    return 16 * int(np.ceil(view_width * share / 16))
-
-
 class Conditioner:
+    """Encodes a window into each stage's conditioning. It loads the encoders of the stages in `folders` only."""
+
     def __init__(self, recipe: Recipe, folders: dict[Stage, Path | None], device: torch.device) -> None:
-        """Each stage's folder holds its `vae/` and `image_encoder/`, if it has any."""
+        """A stage's folder holds its family's `encoder_parts`. A DiT from scratch has none."""
         self.recipe, self.device = recipe, device
-        self.codecs: dict[Stage, Autoencoder] = {
-            stage: load_codec(stage, recipe.model_of(stage), locate(folder) if folder else None, device)
+        self.families = {stage: family_of(recipe, stage) for stage in folders}
+        self.autoencoders = {
+            stage: self.families[stage].load_autoencoder(locate(folder) if folder else None, device)
             for stage, folder in folders.items()
         }
-        self.image_encoder = ImageEncoder(folders["video"], device) if folders["video"] else None
+        folder = folders.get("video")
+        self.image_encoder = self.families["video"].load_image_encoder(folder, device) if folder else None
 
-    def keyframe(self, window: Window, product: Product, with_answer: bool = False) -> Tensors:
-        """For the window's first frame, on a canvas that has the product's photo intact on the left."""
+    def keyframe(self, window: Window, product: Product, with_target: bool = False) -> Tensors:
+        """Conditioning for the window's first frame, on a canvas that has the product's photo intact on the left."""
         height, width = window.source.shape[-2:]
-        panel = _panel(product, panel_width(width, self.recipe.keyframe.panel), height)
-        source, masked, placed, hole = (
-            torch.cat([left, right[:, :, :1]], dim=-1).to(self.device)
-            for left, right in zip(
-                (panel, panel, panel, 0 * panel[:, :1]),
-                (window.source, window.masked, window.product, window.hole),
-                strict=True,
-            )
-        )
-        codec = self.codecs["keyframe"]
-        # FLUX Fill takes the mask at full resolution, a channel for each pixel of a latent cell.
-        cells = rearrange(hole, "b 1 t (h y) (w x) -> b (y x) t h w", y=codec.stride, x=codec.stride)
-        tensors = {"condition": _fuse(codec, masked, placed, cells), "hole": cells}
-        return tensors | {"latents": codec.encode(source)} if with_answer else tensors
+        panel = _panel(product, self.recipe.keyframe.panel_width(width), height)
 
-    def video(self, window: Window, key_frame: Frame | None, with_answer: bool = False) -> Tensors:
-        """`key_frame` (h, w, 3) is frame 0, and is known everywhere. Without one, frame 0 has a hole like the rest."""
+        def canvas(left: Tensor, right: Tensor) -> Tensor:
+            return torch.cat([left, right[:, :, :1]], dim=-1)
+
+        hole = canvas(0 * panel[:, :1], window.hole)
+        target = canvas(panel, window.source) if with_target else None
+        return self._encode("keyframe", canvas(panel, window.masked), canvas(panel, window.product), hole, target)
+
+    def video(self, window: Window, first_frame: Frame | None, with_target: bool = False) -> Tensors:
+        """Conditioning for the window. `first_frame` (h, w, 3) is known everywhere; without it, frame 0 has a hole."""
         masked, hole = window.masked, window.hole
-        if key_frame is not None:
-            masked = torch.cat([to_pixels(key_frame[None]), masked[:, :, 1:]], dim=2)
+        if first_frame is not None:
+            masked = torch.cat([to_pixels(first_frame[None]), masked[:, :, 1:]], dim=2)
             hole = torch.cat([0 * hole[:, :, :1], hole[:, :, 1:]], dim=2)
-        codec, hole = self.codecs["video"], hole.to(self.device)
-        # Wan takes the mask at latent resolution, a channel for each frame of a group. Time is never resampled.
-        cells = reduce(group_frames(hole), "b 1 t g (h y) (w x) -> b g t h w", "mean", y=codec.stride, x=codec.stride)
-        placed = window.product.to(self.device) if self.recipe.fusion else None
-        tensors = {"condition": _fuse(codec, masked.to(self.device), placed, cells), "hole": cells}
+        placed = window.product if self.recipe.fusion else None
+        tensors = self._encode("video", masked, placed, hole, window.source if with_target else None)
         if self.image_encoder:
-            first = torch.lerp(masked[:, :, :1], window.product[:, :, :1], hole[:, :, :1].cpu() * self.recipe.fusion)
+            first = (
+                masked[:, :, :1] if placed is None else torch.lerp(masked[:, :, :1], placed[:, :, :1], hole[:, :, :1])
+            )
             tensors["image"] = self.image_encoder(to_frames(first)[0])
-        return tensors | {"latents": codec.encode(window.source.to(self.device))} if with_answer else tensors
+        return tensors
 
-
-def _fuse(codec: Autoencoder, masked: Tensor, placed: Tensor | None, cells: Tensor) -> Tensor:
-    latents = codec.encode(masked)
-    return latents if placed is None else torch.lerp(latents, codec.encode(placed), cells.mean(dim=1, keepdim=True))
+    def _encode(
+        self, stage: Stage, masked: Tensor, placed: Tensor | None, hole: Tensor, target: Tensor | None
+    ) -> Tensors:
+        """Equation 1, on latents: (1 - m) E(masked source) + m E(placed product)."""
+        encode, mask = self.autoencoders[stage].encode, self.families[stage].mask_channels(hole.to(self.device))
+        condition = encode(masked.to(self.device))
+        if placed is not None:
+            condition = torch.lerp(condition, encode(placed.to(self.device)), mask.mean(dim=1, keepdim=True))
+        tensors = {"condition": condition, "hole": mask}
+        return tensors if target is None else tensors | {"latents": encode(target.to(self.device))}
 
 
 def _spread_inwards(pixels: Tensor, known: Tensor) -> Tensor:
-    """Each pixel takes the mean of the known ones around it, from as small a neighbourhood as has some."""
+    """Push-pull fill: each pixel takes the mean of the known ones in the smallest neighbourhood that has some."""
     levels = [rearrange(torch.cat([pixels * known, known], dim=1), "1 c f h w -> f c h w")]
     while min(levels[-1].shape[-2:]) > 1:
         levels.append(avg_pool2d(levels[-1], 4, stride=2, padding=1, count_include_pad=False))

@@ -1,4 +1,4 @@
-"""The same footage twice, also after it was re-encoded or resized."""
+"""Finds the same footage twice, also after it was re-encoded or resized."""
 
 from base64 import b64decode, b64encode
 from collections import defaultdict
@@ -19,7 +19,7 @@ MASK_LEVEL = 50  # of a full cell: two tracks of one object may differ by a fift
 
 
 def signature_of(clip: CleanClip, masks: Masks) -> str:
-    """Three frames on a coarse grid, with the object's place and colours, since one scene may show several."""
+    """A thumbnail signature: three frames on a coarse grid, with the object's place and colours."""
     cells = []
     for index in np.linspace(0, len(masks) - 1, 3).round().astype(int).tolist():
         frame, mask = clip[index], masks[index].astype(np.uint8)
@@ -31,7 +31,7 @@ def signature_of(clip: CleanClip, masks: Masks) -> str:
 
 
 def mark_duplicates(items: list[Item]) -> None:
-    """Of equal parts, the one with the most pixels stays, and then the one with the first id."""
+    """Rejects all but one of equal parts: the one with the most pixels stays, and then that with the first id."""
     by_length: dict[int, list[tuple[Item, Part]]] = defaultdict(list)
     for item in sorted(items, key=lambda item: (-item.scan.width * item.scan.height if item.scan else 0, item.row.id)):
         for part in item.open_parts:

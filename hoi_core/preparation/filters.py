@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from hoi_core.arrays import Mask
+from hoi_core.errors import TaskError
 from hoi_core.layout.geometry import runs
-from hoi_core.preparation.items import Unusable
 from hoi_core.recipe import Recipe
 from hoi_core.tracking.likeness import jumps
 from hoi_core.tracking.sam import bounding_rect
@@ -21,16 +21,16 @@ def usable_runs(masks: Iterable[Mask], recipe: Recipe, is_given: bool) -> list[r
     areas, window = measured[:, 0], recipe.views.window
     seen = runs(areas > 0)
     if (longest := max(map(len, seen), default=0)) < window:
-        raise Unusable(
+        raise TaskError(
             "lost track", f"the object is in view for at most {longest} frames in a row; a window is {window}"
         )
     leaps = 1 + np.flatnonzero(np.maximum(areas[1:], areas[:-1]) > SIZE_JUMP * np.minimum(areas[1:], areas[:-1]))
     tracked = seen if is_given else runs((areas > 0) & (areas < SCENERY), [*jumps(measured[:, 1:]), *leaps.tolist()])
     if not (whole := [run for run in tracked if len(run) >= window]):
-        raise Unusable("lost track", f"the mask jumps or spills over the scene in every window of {window} frames")
+        raise TaskError("lost track", f"the mask jumps or spills over the scene in every window of {window} frames")
     sizes = [float(np.median(areas[run])) for run in whole]
     if max(sizes) < (least := recipe.clips.least_area):
-        raise Unusable(
+        raise TaskError(
             "tiny object", f"the object covers {max(sizes):.3%} of the frame; clips.least_area asks for {least:.3%}"
         )
     return [run for run, size in zip(whole, sizes, strict=True) if size >= least]

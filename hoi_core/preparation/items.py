@@ -1,27 +1,23 @@
 """What travels through the stages: a clip, the parts that it is cut into, and why either is left out."""
 
+from collections.abc import Hashable, Sequence
 from typing import Literal, TypeAlias
 
 from pydantic import BaseModel
 
-from hoi_core.errors import InputError
+from hoi_core.errors import TaskError
 from hoi_core.tables.rows import VideoRow
 
 ProblemKind: TypeAlias = Literal[
     "bad input", "too short", "no held object", "lost track", "tiny object", "duplicate", "unreadable", "failed"
 ]
-PASSING: tuple[ProblemKind, ...] = ("unreadable", "failed")  # another try may go better
+RETRIED_BY_A_RERUN: tuple[ProblemKind, ...] = ("unreadable", "failed")
+BATCH_BYTES, BATCH_FRAMES = 1 << 20, 400
 
 
 class Problem(BaseModel):
     kind: ProblemKind
     reason: str
-
-
-class Unusable(InputError):
-    def __init__(self, kind: ProblemKind, reason: str) -> None:
-        super().__init__(reason)
-        self.problem = Problem(kind=kind, reason=reason)
 
 
 class Scan(BaseModel):
@@ -43,9 +39,14 @@ class Part(BaseModel):
     track: str = ""
     doubtful: bool = False  # which object is held
     shard: str = ""
+    keyframe_shard: str | None = None  # if the key frames' latents are in another file
     buckets: list[tuple[int, int]] = []  # of each pair
     signature: str = ""
     problem: Problem | None = None
+
+    @property
+    def shards(self) -> set[str]:
+        return {self.shard, self.keyframe_shard or self.shard}
 
     @property
     def frames(self) -> range:
@@ -60,12 +61,26 @@ class Item(BaseModel):
     scan: Scan | None = None
     parts: list[Part] = []
     problem: Problem | None = None
+    size: int = 0  # the file's bytes
     was_tracked: bool = False  # in this run
     was_encoded: bool = False
 
     @property
+    def name(self) -> str:
+        return f"clip {self.row.id}"
+
+    @property
+    def weight(self) -> float:
+        return (
+            sum(len(part.frames) for part in self.open_parts) / BATCH_FRAMES if self.parts else self.size / BATCH_BYTES
+        )
+
+    def checkpoint(self) -> Hashable:
+        return tuple(part.first for part in self.parts[:1])
+
+    @property
     def is_prompted(self) -> bool:
-        """The user said where or when to look, so one track covers the whole row."""
+        """Whether the user said where or when to look, so that one track covers the whole row."""
         return bool(self.row.box or self.row.point or self.row.mask) or self.row.at is not None
 
     @property
@@ -73,26 +88,31 @@ class Item(BaseModel):
         return [] if self.problem else [part for part in self.parts if not part.problem]
 
     def apart(self) -> list["Item"]:
-        """An item for each part, so that a long recording spreads over the cluster."""
+        """Splits it into an item for each part, so that a long recording spreads over the cluster."""
         scan = self.scan and self.scan.model_copy(update={"cuts": ()})  # each part would carry them all
         return [self.model_copy(update={"scan": scan, "parts": [part]}) for part in self.parts] or [self]
 
-    def fail(self, problem: Problem) -> None:
+    def fail(self, error: TaskError) -> None:
+        problem = Problem.model_validate({"kind": error.kind, "reason": error.reason})
         if not self.parts:
             self.problem = problem
         for part in self.open_parts:
             part.problem = problem
 
 
-def rejoined(items: list[Item]) -> Item | None:
-    """The inverse of `Item.apart`; None while parts are missing."""
-    first = items[0]
-    if (
-        first.scan
-        and first.parts
-        and sum(len(part.frames) for item in items for part in item.parts) < first.scan.frames
-    ):
-        return None
+def has_all_parts(items: list[Item]) -> bool:
+    scan = items[0].scan
+    return (
+        not (scan and items[0].parts) or sum(len(part.frames) for item in items for part in item.parts) >= scan.frames
+    )
+
+
+def rejoined(results: Sequence[tuple[Item, TaskError | None]]) -> Item:
+    """The inverse of `Item.apart`, with each error noted on the parts that it befell."""
+    items = [item for item, _ in results]
+    for item, error in results:
+        if error:
+            item.fail(error)
     parts = sorted((part for item in items for part in item.parts), key=lambda part: part.first)
     done = {name: any(getattr(item, name) for item in items) for name in ("was_tracked", "was_encoded")}
-    return first.model_copy(update={"parts": parts, **done})
+    return items[0].model_copy(update={"parts": parts, **done})

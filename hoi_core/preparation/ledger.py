@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from importlib.metadata import version
 
 from hoi_core.dataset.shards import stored_shards
+from hoi_core.effects import Affects
 from hoi_core.listing import stamps_of
-from hoi_core.preparation.items import PASSING, Item
-from hoi_core.preparation.stage import Workspace
+from hoi_core.preparation.items import RETRIED_BY_A_RERUN, Item
+from hoi_core.preparation.stages import Workspace
 from hoi_core.store import fingerprint, read_json, write_json
 from hoi_core.tables.rows import VideoRow
 
@@ -15,14 +16,11 @@ LABELS = {"id", "group", "split", "fingers", "keep_mask", "extra"}  # columns th
 
 
 class Ledger:
-    """It only saves time: without it, the stages find their results by content."""
+    """A cache of finished items by file version. Without it, the stages find their results by content."""
 
     def __init__(self, workspace: Workspace, rows: list[VideoRow]) -> None:
         self._path = workspace.root / "ledger.json"
-        recipe = workspace.recipe.model_dump(
-            mode="json", include={"seed": True, "tracking": True, "clips": {"longest", "least_area"}}
-        )
-        settings = fingerprint(recipe, workspace.encoding, version("idit-hoi"))
+        settings = fingerprint(workspace.recipe.dump(Affects.CLIPS), workspace.encoding, version("idit-hoi"))
         self._stamps = stamps_of({name for row in rows for name in (row.video, row.mask) if name})
         self._keys = {row.id: self._key(row, settings) for row in rows}
         stored = read_json(self._path, "ledger", VERSION)["clips"] if self._path.exists() else {}
@@ -31,7 +29,7 @@ class Ledger:
         for row in rows:
             if entry := stored.get(self._keys[row.id]):
                 item = Item(row=row, **entry)
-                if all(part.shard in shards for part in item.open_parts):
+                if all(part.shards <= shards for part in item.open_parts):
                     self.known[row.id] = item
 
     def size_of(self, row: VideoRow) -> int:
@@ -39,7 +37,9 @@ class Ledger:
 
     def save(self, items: Iterable[Item]) -> None:
         entries = {
-            key: item.model_dump(mode="json", exclude={"row", "was_tracked", "was_encoded"}, exclude_defaults=True)
+            key: item.model_dump(
+                mode="json", exclude={"row", "size", "was_tracked", "was_encoded"}, exclude_defaults=True
+            )
             for item in items
             if (key := self._keys[item.row.id]) and _is_lasting(item)
         }
@@ -53,4 +53,6 @@ class Ledger:
 
 
 def _is_lasting(item: Item) -> bool:
-    return not any(problem and problem.kind in PASSING for problem in (item.problem, *(p.problem for p in item.parts)))
+    return not any(
+        problem and problem.kind in RETRIED_BY_A_RERUN for problem in (item.problem, *(p.problem for p in item.parts))
+    )

@@ -6,16 +6,17 @@ from typing import Any
 from scipy.cluster.hierarchy import DisjointSet
 
 from hoi_core.dataset.manifest import Clip, Gap, Manifest, Rejection, Shard, Split
+from hoi_core.effects import Affects
 from hoi_core.errors import InputError
 from hoi_core.preparation.duplicates import mark_duplicates
 from hoi_core.preparation.items import Item, Part, Problem
-from hoi_core.preparation.stage import Workspace
+from hoi_core.preparation.stages import Workspace
 from hoi_core.store import seed_from
 from hoi_core.tables.rows import VideoRow
 
 
 def select(items: list[Item], workspace: Workspace) -> Manifest:
-    """Every item becomes a clip or a rejection. The result does not depend on their order."""
+    """Makes every item a clip or a rejection. The result does not depend on their order."""
     items = [item.model_copy(update={"parts": [part.model_copy() for part in item.parts]}) for item in items]
     items.sort(key=lambda item: item.row.id)
     recipe = workspace.recipe
@@ -23,7 +24,7 @@ def select(items: list[Item], workspace: Workspace) -> Manifest:
         mark_duplicates(items)
     splits = assign_splits(items, recipe.pairs.validation_share)  # a rejected row still speaks for its group
     return Manifest(
-        recipe=recipe.model_dump(mode="json", exclude={"preparation"}),
+        recipe=recipe.dump(~Affects.ACTORS),
         encoding=workspace.encoding,
         clips=[_clip(item, split) for item, split in zip(items, splits, strict=True) if item.open_parts],
         rejected=[_rejection(item) for item in items if not item.open_parts],
@@ -38,7 +39,14 @@ def _clip(item: Item, split: Split) -> Clip:
         return {"start": round(item.row.start + part.first / fps, 2), "end": round(item.row.start + part.stop / fps, 2)}
 
     shards = [
-        Shard(key=part.shard, buckets=part.buckets, doubtful=part.doubtful, **times(part)) for part in item.open_parts
+        Shard(
+            key=part.shard,
+            keyframe_key=part.keyframe_shard,
+            buckets=part.buckets,
+            doubtful=part.doubtful,
+            **times(part),
+        )
+        for part in item.open_parts
     ]
     gaps = [Gap(**part.problem.model_dump(), **times(part)) for part in item.parts if part.problem]
     return Clip(id=item.row.id, video=item.row.video, extra=item.row.extra, split=split, shards=shards, left_out=gaps)
@@ -50,7 +58,7 @@ def _rejection(item: Item) -> Rejection:
 
 
 def _main_problem(parts: list[Part]) -> Problem:
-    """That of the longest part, with a count of all."""
+    """The longest part's problem, with a count of all."""
     problems = [part.problem for part in sorted(parts, key=lambda part: -len(part.frames)) if part.problem]
     if len(problems) == 1:
         return problems[0]
@@ -66,16 +74,16 @@ def check_splits(rows: list[VideoRow]) -> None:
 
 
 def assign_splits(items: list[Item], validation_share: float) -> list[Split]:
-    """Clips that share a group or a source video stay together. A hash decides, so it lasts as data grows."""
-    families = _families(items)
-    stated = {family: item.row.split for family, item in zip(families, items, strict=True) if item.row.split}
+    """Splits by a hash, which lasts as data grows. Clips that share a group or a source video stay together."""
+    groups = _linked_groups(items)
+    stated = {group: item.row.split for group, item in zip(groups, items, strict=True) if item.row.split}
 
     def splits(share: float) -> list[Split]:
         return [
             item.row.split
-            or stated.get(family)
-            or ("validation" if seed_from(family) % 10_000 < share * 10_000 else "train")
-            for family, item in zip(families, items, strict=True)
+            or stated.get(group)
+            or ("validation" if seed_from(group) % 10_000 < share * 10_000 else "train")
+            for group, item in zip(groups, items, strict=True)
         ]
 
     drawn = splits(validation_share)
@@ -83,7 +91,7 @@ def assign_splits(items: list[Item], validation_share: float) -> list[Split]:
     return drawn if can_train else splits(0)  # a handful of clips may all draw validation
 
 
-def _families(items: list[Item]) -> list[str]:
+def _linked_groups(items: list[Item]) -> list[str]:
     """For each item, the first name among the groups and videos that link it to others."""
     ties = [
         [

@@ -1,1 +1,1 @@
-"""Renderers fill the hole; `reenact` takes a video through one."""
+"""Rendering: the generators, the plan that divides a video into tasks, and the workers that run those."""

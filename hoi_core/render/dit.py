@@ -1,53 +1,98 @@
-"""The paper's renderer: FLUX makes a key frame, and Wan carries it through chained windows."""
+"""A bundle's DiTs as generators: the paper's method."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from functools import cached_property, partial
+from pathlib import Path
 
 import torch
 
 from hoi_core.arrays import Frame
+from hoi_core.bundle import MARKER, Bundle, load_denoiser
+from hoi_core.effects import Affects
 from hoi_core.layout.placement import Layout
+from hoi_core.listing import sampled_digest
 from hoi_core.models.acceleration import onload
-from hoi_core.models.conditioning import Conditioner, Tensors, Window
-from hoi_core.models.denoisers import Denoiser
+from hoi_core.models.conditioning import Conditioner, Window
+from hoi_core.models.families import family_of
+from hoi_core.models.family import Bucket, Config, Tensors
+from hoi_core.models.flops import count_flops
 from hoi_core.models.flow import sample
-from hoi_core.recipe import Recipe, Stage
-from hoi_core.render.crew import SequenceParallelGroup
-from hoi_core.render.steps import WindowTask
-from hoi_core.render.windowed import Posed, WindowedRenderer
+from hoi_core.models.parallel import SequenceParallelGroup
+from hoi_core.recipe import STAGES, Recipe, Stage
+from hoi_core.render.generator import DiffusionGenerator
+from hoi_core.store import locate, require_file
 
 
-@dataclass
-class DitRenderer(WindowedRenderer):
-    conditioner: Conditioner
-    denoisers: dict[Stage, Denoiser[Any]]
-    seed: int = 0
-    crew: SequenceParallelGroup | None = None
+class BundleDit(DiffusionGenerator):
+    """What a bundle's two DiTs share: loading, sampling and decoding."""
 
-    @property
-    def recipe(self) -> Recipe:
-        return self.conditioner.recipe
+    kind, label, pixels = "dits", "both DiTs", Affects.DIT_PIXELS
+    stage: Stage
 
-    @property
-    def makes_keyframes(self) -> bool:
-        return self.recipe.use_keyframe
+    def __init__(self, recipe: Recipe, bundle: Bundle) -> None:
+        super().__init__(recipe)
+        bundle.check_fits(recipe, (self.stage,))
+        self.bundle, self.family, self.identity = bundle, family_of(recipe, self.stage), bundle.weights_digest
+        for url in filter(None, (recipe.model_of(stage).sampling.lora for stage in STAGES)):
+            require_file(locate(url), "sampling.lora")
+            self.file_digests[url] = sampled_digest(locate(url))
+        self.files = list(self.file_digests) if bundle.fetch else [*self.file_digests, str(bundle.folder / MARKER)]
 
-    def tell(self, step: WindowTask, window: Window, opener: Frame | None, layout: Layout) -> Tensors:
-        if step.stage == "keyframe":
-            return self.conditioner.keyframe(window, layout.product)
-        return self.conditioner.video(window, opener)
+    def load(self, device: torch.device) -> None:
+        self.folder = Path(str(self.bundle.on_this_machine()), self.stage)
+        self.denoiser = load_denoiser(self.family, self.folder, device)
+        encoders = self.folder if self.family.settings.base else None
+        self.conditioner = Conditioner(self.recipe, {self.stage: encoders}, device)
 
-    def paint(self, batch: Sequence[Posed]) -> Iterator[torch.Tensor]:
-        given = {name: torch.cat([posed.given[name] for posed in batch]) for name in batch[0].given}
-        stage, width = batch[0].step.stage, batch[0].step.view.size[0]
-        for latents in self.generate(stage, given, [posed.seed for posed in batch]):
-            pixels = self.conditioner.codecs[stage].decode(latents[None])[..., -width:]  # without a key frame's photo
+    def denoise(self, cond: Tensors, seeds: Sequence[int]) -> torch.Tensor:
+        with onload(self.denoiser.transformer, self.conditioner.device):
+            return sample(self.denoiser, cond, seeds)
+
+    def generate(self, conds: Sequence[Tensors], seeds: Sequence[int]) -> Iterator[torch.Tensor]:
+        batch = {name: torch.cat([cond[name] for cond in conds]) for name in conds[0]}
+        for latents in self.denoise(batch, seeds):
+            pixels = self.conditioner.autoencoders[self.stage].decode(latents[None])
             yield pixels.where(latents.isfinite().all(), torch.nan)  # a decoder's clamp would hide an infinity
 
-    def generate(self, stage: Stage, given: Tensors, seeds: Sequence[int]) -> torch.Tensor:
-        if stage == "video" and self.crew:
-            return self.crew.sample(given, seeds)
-        denoiser = self.denoisers[stage]
-        with onload(denoiser.transformer, given["condition"].device):
-            return sample(denoiser, given, seeds)
+    def tokens(self, bucket: Bucket) -> int:
+        return self.family.token_count(self._config, bucket)
+
+    def flops(self, bucket: Bucket) -> float:
+        sampling = self.family.settings.sampling
+        return sampling.steps * (2 if sampling.guidance > 1 else 1) * count_flops(self.family, self._config, bucket)
+
+    @cached_property
+    def _config(self) -> Config:
+        return self.family.config(self.bundle.folder / self.stage)
+
+
+class KeyframeGenerator(BundleDit):
+    """The image DiT. Its canvas has the product's photo on the left and the view on the right."""
+
+    stage = "keyframe"
+
+    def load(self, device: torch.device) -> None:
+        super().load(device)
+        if self.recipe.rendering.offload:
+            self.denoiser.transformer.to("cpu")
+
+    def condition(self, window: Window, first_frame: Frame | None, layout: Layout) -> Tensors:
+        return self.conditioner.keyframe(window, layout.product)
+
+
+class VideoGenerator(BundleDit):
+    """The video DiT, on one GPU or on several with Ulysses."""
+
+    stage = "video"
+    _group: SequenceParallelGroup | None = None
+
+    def load(self, device: torch.device) -> None:
+        super().load(device)
+        if self.recipe.rendering.ulysses > 1:
+            self._group = SequenceParallelGroup(self.denoiser, partial(load_denoiser, self.family, self.folder), device)
+
+    def condition(self, window: Window, first_frame: Frame | None, layout: Layout) -> Tensors:
+        return self.conditioner.video(window, first_frame)
+
+    def denoise(self, cond: Tensors, seeds: Sequence[int]) -> torch.Tensor:
+        return self._group.sample(cond, seeds) if self._group else super().denoise(cond, seeds)

@@ -1,4 +1,4 @@
-"""Pastes a rendered view back, with the fine detail that the view was too coarse for.
+"""Pastes a rendered crop back, with the fine detail that the view was too coarse for.
 
 Where the view agrees with the photo, but for detail, it shows the product and no finger; where it agrees with the
 source, beside the old object, nothing has changed.
@@ -22,11 +22,12 @@ FINGER = 0.06  # of the way from the photo's colour to the source's
 NOISE = 3 * 20**2  # colours this close tell nothing
 
 
-def finish(source: Frame, patch: Frame, view: View, layout: Layout, index: int, settings: Paste) -> Frame:
+def finish(source: Frame, crop: Frame, view: View, layout: Layout, index: int, settings: Paste) -> Frame:
+    """The finished frame: `source` with the rendered `crop` of `view` blended into its hole."""
     if not (settings.photo_within or settings.source_within):
-        return paste_back(source, patch, view, layout.holes, index)
+        return paste_back(source, crop, view, layout.holes, index)
     inner, sigma = view.within(source.shape), BLUR * float(view.pixel.max())
-    result = view.uncrop(patch, source.shape).astype(np.float32)
+    result = view.uncrop(crop, source.shape).astype(np.float32)
     photo = layout.product.draw(layout.boxes[index], inner)
     to_photo = 255 * photo[..., :3] - photo[..., 3:] * result
     coarse = _blurred(to_photo, sigma)

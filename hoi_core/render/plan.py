@@ -1,34 +1,40 @@
-"""One video with one product, as tasks that any worker can do, and that leave their results in a folder.
+r"""The render plan: one video with one product, as tasks with their dependencies. Every command walks it.
 
-The frames fall into pieces: each appearance of the object, and each gap between two. Pieces are independent. The DiTs
-take an appearance in steps (`windows.py`); each piece is then encoded in chunks, and those are joined (`chunks.py`).
+    key frame -> window -> window -> window      GPU, in `worker.py`; each continues from the last frame before it
+                    \          \         \
+                     chunk      chunk     chunk  CPU, in `chunks.py`; each needs the windows that made its frames
+                          \       |      /
+                                join             in `chunks.py`
+
+Each task stores its result in the plan's folder, so any worker can take the next one, and a rerun resumes.
 """
 
-import math
-from functools import cached_property, lru_cache
-from itertools import pairwise
-from typing import Literal, TypeAlias
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import lru_cache
 
 from pydantic import BaseModel, ConfigDict
 from upath import UPath
 
+from hoi_core.arrays import Frame
 from hoi_core.inputs.cache import InputCache, ProductKeys, VideoKeys
-from hoi_core.layout.geometry import BoxTrack
 from hoi_core.layout.hole import Keep
-from hoi_core.layout.placement import Layout, plan_swap
-from hoi_core.listing import files_under, remove_folder
-from hoi_core.media.video import Video
-from hoi_core.recipe import Recipe
-from hoi_core.render.steps import WindowTask, plan_steps
+from hoi_core.layout.placement import plan_swap
+from hoi_core.listing import files_under
+from hoi_core.render.finish import finish
+from hoi_core.render.generator import FrameGenerator, RendererKind, SwapInputs
+from hoi_core.render.renderer import Renderer
+from hoi_core.render.tasks import ChunkTask, RenderedCrops, Task, WindowTask, chunks_of, segments_of, windows_of
 from hoi_core.store import fingerprint, locate
+from hoi_core.tables.rows import ProductRow
 from hoi_core.tracking.track import StoredMasks
 
 VERSION = 1
-RendererKind: TypeAlias = Literal["dits", "vace", "draft", "source"]  # the last only makes a file that browsers play
 
 
 class RenderSpec(BaseModel):
-    """All that a worker needs besides the recipe. The inputs are in the cache already."""
+    """All that a worker needs, besides the renderer, to rebuild a plan. Its inputs are in the cache already."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -38,122 +44,114 @@ class RenderSpec(BaseModel):
     rotate: float
     seed: int
     renderer: RendererKind
-    model: str  # its digest
+    model: str  # the renderer's digest
     cache: str
-    work: str  # the folder under which orders keep their unfinished work
+    work: str  # the parent of the plan's folder
+
+    @classmethod
+    def of(
+        cls,
+        renderer: Renderer,
+        keys: tuple[VideoKeys, ProductKeys],
+        row: ProductRow,
+        seed: int,
+        cache: UPath,
+        work: UPath,
+    ) -> "RenderSpec":
+        swap = {"video": keys[0], "product": keys[1], "scale": row.scale, "rotate": row.rotate, "seed": seed}
+        places = {"cache": str(cache), "work": str(work)}
+        return cls.model_validate(swap | places | {"renderer": renderer.kind, "model": renderer.digest})
 
     @property
     def key(self) -> str:
+        """Names the plan's folder, so that work for anything else is never taken up."""
         return fingerprint(VERSION, self.model_dump(exclude={"video": {"url"}, "cache": True, "work": True}))
 
     @property
     def folder(self) -> UPath:
         return locate(self.work) / self.key
 
-    @property
-    def notice(self) -> str:
-        """For a file's metadata."""
-        names = {
-            "dits": f"both DiTs, model {self.model}",
-            "vace": f"VACE, model {self.model}",
-            "draft": "draft, no model",
-        }
-        made_by = names.get(self.renderer)
-        return f"Synthetically edited by idit-hoi ({made_by}, seed {self.seed})" if made_by else ""
-
-
-def segments_of(boxes: BoxTrack) -> list[range]:
-    edges = {0, len(boxes.smoothed), *(edge for frames in boxes.appearances for edge in (frames.start, frames.stop))}
-    return [range(start, stop) for start, stop in pairwise(sorted(edges))]
-
-
-def chunks_of(segment: range, recipe: Recipe) -> list[range]:
-    count = math.ceil(len(segment) / recipe.rendering.chunk)
-    edges = [segment.start + len(segment) * number // count for number in range(count + 1)]
-    return [range(start, stop) for start, stop in pairwise(edges)]
-
-
-def in_order(steps: list[WindowTask], chunks: list[range]) -> list[WindowTask | range]:
-    """Each chunk right after the last step that it needs, so that encoding goes on beside the DiTs."""
-    return sorted([*chunks, *steps], key=lambda task: task.made.start if isinstance(task, WindowTask) else task.stop)
-
 
 class RenderPlan:
-    """An order's steps and chunks, and which of them are stored."""
+    def __init__(self, renderer: Renderer, inputs: SwapInputs, seed: int, folder: UPath) -> None:
+        self.renderer, self.inputs, self.seed, self.folder = renderer, inputs, seed, folder
+        self.recipe, self.layout, self.segments = renderer.recipe, inputs.layout, segments_of(inputs.boxes)
+        self._windows: dict[range, list[WindowTask]] = {}
 
-    def __init__(self, order: RenderSpec, recipe: Recipe) -> None:
-        self.order, self.recipe, self.folder = order, recipe, order.folder
-        self.prepared = InputCache(locate(order.cache))
-        self.summary = self.prepared.summary(order.video)
-        self.segments = segments_of(self.summary.boxes)
-        self._steps: dict[range, list[WindowTask]] = {}
+    def tasks(self, segment: range) -> list[Task]:
+        """A segment's tasks in an order that meets their needs, with each chunk right after its last window."""
+        chunks = [self.chunk(frames) for frames in chunks_of(segment, self.recipe.rendering.chunk)]
+        tasks: list[Task] = [*chunks, *self._windows_of(segment)]
+        return sorted(tasks, key=lambda task: task.outputs.start if isinstance(task, WindowTask) else task.frames.stop)
 
-    @cached_property
-    def video(self) -> Video:
-        keys = self.order.video
-        return Video(locate(keys.url), keys.start, keys.end, index=self.prepared.index(keys), limit=keys.limit)
+    def pending(self, segments: Iterable[range]) -> list[Task]:
+        """Their tasks, but for the windows that are stored. Chunks stay, since encoding one is idempotent."""
+        stored, tasks = set(files_under(self.folder)), [task for one in segments for task in self.tasks(one)]
+        return [task for task in tasks if isinstance(task, ChunkTask) or self.path(task).name not in stored]
 
-    @cached_property
-    def layout(self) -> Layout:
-        order, summary, kept = self.order, self.summary, self.order.video.keep
-        faces = summary.faces if self.recipe.hole.keep_faces else summary.faces[:, :0]
-        keep = Keep(faces, self.masks(kept).__getitem__ if kept else None)
-        product = self.prepared.product(order.product)
-        old = self.masks(order.video.track)
-        return plan_swap(summary.boxes, product, summary.shape, self.recipe, order.scale, order.rotate, keep, old)
+    def chunk(self, frames: range) -> ChunkTask:
+        return ChunkTask(frames, needs=tuple(task.name for task in self.windows_making(frames)))
 
-    def masks(self, key: str) -> StoredMasks:
-        return StoredMasks(self.prepared.cache, key)
+    def windows_making(self, frames: range) -> list[WindowTask]:
+        """The window tasks that output any of `frames`, as far as those lie in one segment."""
+        windows = self._windows_of(self._segment_at(frames.start))
+        first = bisect_right(windows, frames.start, key=lambda task: task.outputs.stop)
+        return windows[first : bisect_left(windows, frames.stop, key=lambda task: task.outputs.start)]
+
+    def path(self, task: Task, suffix: str = "parquet") -> UPath:
+        return self.folder / f"{task.name}.{suffix}"
 
     def is_edited(self, frames: range) -> bool:
-        return self.order.renderer != "source" and bool(self.summary.boxes.present[frames.start])
+        return self.renderer.windows.edits and bool(self.inputs.boxes.present[frames.start])
 
-    def steps(self, segment: range) -> list[WindowTask]:
-        if segment not in self._steps:
-            renderer, recipe = self.order.renderer, self.recipe
-            has_any = renderer != "draft" and self.is_edited(segment)
-            with_keyframe = renderer == "dits" and recipe.use_keyframe
-            self._steps[segment] = (
-                plan_steps(segment, self.layout.holes, recipe.views, with_keyframe) if has_any else []
-            )
-        return self._steps[segment]
+    def compose(self, frames: range, sources: Iterable[Frame] | None = None) -> Iterator[tuple[int, Frame, Frame]]:
+        """Yields the index, source and finished frame over a stretch of one segment. Its windows must be stored."""
+        crops_of = lru_cache(maxsize=1)(lambda task: RenderedCrops(self.path(task)))
+        for index, source in zip(frames, sources or self.inputs.read(frames), strict=True):
+            is_first = index == self._segment_at(index).start
+            generator = self.renderer.keyframes if is_first and self.renderer.keyframes else self.renderer.windows
+            if not self.is_edited(frames):
+                yield index, source, source
+            elif isinstance(generator, FrameGenerator):
+                yield index, source, generator.draw(source, index, self.inputs)
+            else:
+                (task,) = self.windows_making(range(index, index + 1))
+                crop = crops_of(task)[index - task.outputs.start]
+                yield index, source, finish(source, crop, task.view, self.layout, index, self.recipe.paste)
 
-    @cached_property
-    def all_chunks(self) -> list[range]:
-        return [chunk for segment in self.segments for chunk in chunks_of(segment, self.recipe)]
+    def _segment_at(self, index: int) -> range:
+        return self.segments[bisect_right(self.segments, index, key=lambda segment: segment.stop)]
 
-    def steps_of_chunk(self, chunk: range) -> list[WindowTask]:
-        steps = self.steps(next(segment for segment in self.segments if chunk.start in segment))
-        return [step for step in steps if step.made.start < chunk.stop and chunk.start < step.made.stop]
+    def _windows_of(self, segment: range) -> list[WindowTask]:
+        if segment not in self._windows:
+            renderer, windows = self.renderer, list[WindowTask]()
+            if renderer.denoises and self.is_edited(segment):
+                for task in windows_of(segment, self.layout.holes, self.recipe.views, bool(renderer.keyframes)):
+                    if task.stage in renderer.diffusion:  # a frame generator's frames are drawn where they are needed
+                        windows.append(replace(task, needs=(windows[-1].name,) if windows else ()))
+            self._windows[segment] = windows
+        return self._windows[segment]
 
-    def step_after(self, step: WindowTask) -> list[WindowTask]:
-        """The one that it opens, if there is any."""
-        stop = step.made.stop
-        return [then for then in self.steps_of_chunk(range(stop - 1, stop + 1)) if then.made.start == stop]
 
-    def step_path(self, step: WindowTask) -> UPath:
-        view = fingerprint(step.view.x, step.view.y, step.view.width, step.view.height, step.view.size)[:8]
-        return self.folder / f"window-{step.made.start:08}-{step.made.stop:08}-{view}.parquet"
+class FilePlan(RenderPlan):
+    """The plan for a video file, with its track and the product's cut-out read from the cache."""
 
-    def chunk_path(self, chunk: range, suffix: str = "json") -> UPath:
-        """The JSON file is written last, and makes a chunk count."""
-        return self.folder / f"chunk-{chunk.start:08}-{chunk.stop:08}.{suffix}"
-
-    def stored(self) -> set[str]:
-        return set(files_under(self.folder))
-
-    def open_steps(self, segment: range, stored: set[str]) -> list[WindowTask]:
-        return [step for step in self.steps(segment) if self.step_path(step).name not in stored]
-
-    def open_chunks(self, chunks: list[range], stored: set[str]) -> list[range]:
-        return [chunk for chunk in chunks if not {self.chunk_path(chunk, s).name for s in ("json", "clip")} <= stored]
-
-    def discard(self) -> None:
-        remove_folder(self.folder)
+    def __init__(self, renderer: Renderer, spec: RenderSpec) -> None:
+        cache, keys, recipe = InputCache(locate(spec.cache)), spec.video, renderer.recipe
+        self.spec, self.video, track = spec, cache.video(keys), cache.summary(keys)
+        old, fingers, kept = (
+            StoredMasks(cache.root, key) if key else None for key in (keys.track, keys.fingers, keys.keep)
+        )
+        keep = Keep(track.faces if recipe.hole.keep_faces else track.faces[:, :0], kept.__getitem__ if kept else None)
+        product = cache.product(spec.product)
+        layout = plan_swap(track.boxes, product, track.shape, recipe, spec.scale, spec.rotate, keep, old)
+        inputs = SwapInputs(lambda frames: self.video.frames(span=frames), track.boxes, layout, fingers)
+        super().__init__(renderer, inputs, spec.seed, spec.folder)
 
 
 class PlanCache:
-    """A worker's tasks of the orders that it met last."""
+    """A worker's LRU cache of render plans, since it meets many tasks of the same few videos."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.tasks = lru_cache(maxsize=8)(lambda order: RenderPlan(order, recipe))
+    def __init__(self, *renderers: Renderer) -> None:
+        by_kind = {renderer.kind: renderer for renderer in renderers}
+        self.get = lru_cache(maxsize=8)(lambda spec: FilePlan(by_kind[spec.renderer], spec))

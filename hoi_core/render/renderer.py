@@ -1,72 +1,56 @@
-"""What `--model` and the recipe come to: the renderer, and one digest for all that shapes its results."""
+"""A renderer: a key-frame generator and a window generator, with a digest of all that shapes their results."""
 
-from dataclasses import dataclass
-from typing import Any
+from hoi_core.bundle import Bundle
+from hoi_core.effects import Affects
+from hoi_core.recipe import Recipe, Stage
+from hoi_core.render.dit import KeyframeGenerator, VideoGenerator
+from hoi_core.render.draft import DraftGenerator
+from hoi_core.render.generator import DiffusionGenerator, Generator
+from hoi_core.render.vace import VaceGenerator
+from hoi_core.store import fingerprint
 
-from hoi_core.bundle import MARKER, Bundle
-from hoi_core.errors import InputError
-from hoi_core.listing import sampled_digest
-from hoi_core.recipe import STAGES, Recipe
-from hoi_core.render.plan import RendererKind
-from hoi_core.store import fingerprint, locate, require_file
-
-OF_A_DRAFT: dict[str, Any] = {"tracking": True, "hole": True, "placement": True, "rendering": {"crf"}}
-OF_WINDOWS = OF_A_DRAFT | {"views": True, "colour_anchor": True, "paste": True}
-SHAPING: dict[RendererKind, dict[str, Any]] = {
-    "draft": OF_A_DRAFT,
-    "vace": OF_WINDOWS | {"vace": True},
-    "dits": OF_WINDOWS
-    | {"fusion": True, "use_keyframe": True}
-    | {stage: {"sampling", "panel", "embedded_guidance"} for stage in STAGES},
+# What `--model` can name besides a bundle: the window generator, and the built-in recipe that is its default.
+WITHOUT_A_BUNDLE: dict[str, tuple[type[Generator], str]] = {
+    "draft": (DraftGenerator, "small"),
+    "vace": (VaceGenerator, "vace"),
 }
 
 
-@dataclass(frozen=True)
 class Renderer:
-    name: str  # as the user gave it
-    recipe: Recipe
-    renderer: RendererKind
-    bundle: Bundle | None  # of the DiTs
-    digest: str
+    """Any two generators combine. Without `keyframes`, `windows` makes an appearance's first frame too."""
+
+    def __init__(self, name: str, windows: Generator, keyframes: Generator | None = None) -> None:
+        self.name, self.recipe, self.kind = name, windows.recipe, windows.kind  # the name is as the user gave it
+        self.windows, self.keyframes = windows, keyframes
+        generators: dict[Stage, Generator] = {"keyframe": keyframes} if keyframes else {}
+        generators["video"] = windows
+        self.diffusion = {stage: one for stage, one in generators.items() if isinstance(one, DiffusionGenerator)}
+        self.needs_fingers = any(one.needs_fingers for one in generators.values())
+        self.label = " and ".join(dict.fromkeys(one.label for one in generators.values()))
+        self.files = [url for one in generators.values() for url in one.files]
+        self.pretrained = [*self.recipe.tracking.models, *filter(None, [self.recipe.judges.dinov2])]
+        effects, file_digests = Affects(0), dict[str, str]()
+        for generator in generators.values():
+            self.pretrained += generator.pretrained
+            effects |= generator.pixels
+            file_digests |= generator.file_digests
+        identities = dict.fromkeys(one.identity for one in generators.values())
+        self.digest = fingerprint(*identities, self.recipe.dump(effects, sparse=True) | file_digests)
 
     @classmethod
     def of(cls, name: str, recipe: Recipe, bundle: Bundle | None = None) -> "Renderer":
-        """Without a bundle, `name` is `draft` or `vace`."""
-        renderer: RendererKind = "dits" if bundle else "vace" if name == "vace" else "draft"
-        if bundle:
-            bundle.check_fits(recipe)
-        # Defaults are left out, so that a field that a later release adds makes no result stale.
-        fields = recipe.model_dump(mode="json", include=SHAPING[renderer], exclude_defaults=True)
-        settings = {field: value for field, value in fields.items() if value != {}}
-        for url in _loras(recipe) if bundle else ():
-            require_file(locate(url), "sampling.lora")
-            settings[url] = sampled_digest(locate(url))
-        if recipe.rendering.ulysses > 1 and renderer == "vace":
-            raise InputError("rendering.ulysses is not for vace, which diffusers cannot split")
-        return cls(name, recipe, renderer, bundle, fingerprint(bundle.weights_digest if bundle else renderer, settings))
-
-    @property
-    def files(self) -> list[str]:
-        """The user's own, which every worker must see."""
-        if not self.bundle:
-            return []
-        return _loras(self.recipe) + ([] if self.bundle.fetch else [str(self.bundle.folder / MARKER)])
-
-    @property
-    def pretrained(self) -> list[str]:
-        """Hub ids or folders."""
-        others = (self.recipe.judges.dinov2, self.recipe.vace.base.model if self.renderer == "vace" else None)
-        return [*self.recipe.tracking.models, *filter(None, others)]
+        """The renderer that `--model` names: a bundle's DiTs, or one of `WITHOUT_A_BUNDLE`."""
+        if not bundle:
+            return cls(name, WITHOUT_A_BUNDLE[name][0](recipe))
+        keyframes = KeyframeGenerator(recipe, bundle) if recipe.use_keyframe else None
+        return cls(name, VideoGenerator(recipe, bundle), keyframes)
 
     @property
     def denoises(self) -> bool:
-        """Whether it works in windows, on GPUs."""
-        return self.renderer != "draft"
+        """Whether it has window tasks, and so needs GPU workers."""
+        return bool(self.diffusion)
 
-    @property
-    def makes_keyframes(self) -> bool:
-        return self.renderer == "dits" and self.recipe.use_keyframe
-
-
-def _loras(recipe: Recipe) -> list[str]:
-    return [url for stage in STAGES if (url := recipe.model_of(stage).sampling.lora)]
+    def notice(self, seed: int) -> str:
+        """The disclosure in a result's metadata."""
+        model = f"model {self.digest}" if self.denoises else "no model"
+        return f"Synthetically edited by idit-hoi ({self.label}, {model}, seed {seed})" if self.windows.edits else ""

@@ -13,6 +13,11 @@ def fill_template(template: str, **values: Any) -> str:
     return templates.get_template(template).render(**values)
 
 
+def encodable(cell: Any) -> Any:
+    """Escapes what a table cannot hold: a file's name need not be UTF-8."""
+    return cell.encode(errors="backslashreplace").decode() if isinstance(cell, str) else cell
+
+
 def write_html(path: UPath, template: str, **values: Any) -> None:
     with atomic_write(path) as partial:
         partial.write_text(fill_template(template, **values), "utf-8", errors="backslashreplace")

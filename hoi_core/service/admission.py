@@ -58,7 +58,7 @@ def as_root(url: str) -> str:
 
 
 def for_clients(reason: str, settings: Settings) -> str:
-    """Without the store's own paths."""
+    """Removes the store's own paths from a reason."""
     return re.sub(rf"({re.escape(str(settings.store))}|{re.escape(str(settings.cache))})/(files/)?", "", reason)
 
 
@@ -87,7 +87,7 @@ def new_upload(settings: Settings) -> Iterator[Upload]:
 
 
 def _permitted(name: str, settings: Settings) -> str:
-    """Nothing is opened before this, since even opening a URL sends a request."""
+    """Resolves an upload's id or an allowed URL. Nothing is opened before this, since that sends a request."""
     if made_at(name, "file"):
         if not settings.upload(name).exists():
             raise InputError(f"there is no upload {name}; it may have expired")
@@ -103,11 +103,13 @@ def _permitted(name: str, settings: Settings) -> str:
 
 
 def _fetched(url: str, settings: Settings) -> str:
-    """A web file is copied once. Workers would follow redirects, which may lead anywhere."""
+    """Copies a web file to the uploads. Workers would follow redirects, which may lead anywhere."""
     try:
         with requests.get(url, stream=True, allow_redirects=False, timeout=60) as response:
             if response.status_code != requests.codes.ok:
-                raise InputError(f"{url} answered {response.status_code}" + ", a redirect" * response.is_redirect)
+                raise InputError(
+                    f"{url} answered {response.status_code}{', a redirect' if response.is_redirect else ''}"
+                )
             with new_upload(settings) as upload:
                 for block in response.iter_content(1 << 20):
                     upload.write(block)

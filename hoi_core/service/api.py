@@ -31,7 +31,7 @@ STATUS_OF = {QueueFull: 429, NotAllowed: 403, TooLarge: 413, Conflict: 409, Inpu
 RAW_BODY = {
     "requestBody": {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
 }
-router = APIRouter(dependencies=[Depends(HTTPBearer(auto_error=False))])  # for OpenAPI; the guard checks it
+router = APIRouter(dependencies=[Depends(HTTPBearer(auto_error=False))])  # for OpenAPI; the middleware checks it
 
 
 class Uploaded(BaseModel):
@@ -116,7 +116,7 @@ async def submit(
     idempotency_key: Annotated[str | None, Header(min_length=1, max_length=500)] = None,
 ) -> Job:
     """Sent again with the same `Idempotency-Key`, it answers 200 with the same job."""
-    if wanted.kind == "keyframe" and not request.app.state.model.makes_keyframes:
+    if wanted.kind == "keyframe" and not request.app.state.model.keyframes:
         raise InputError(f"this service runs {request.app.state.model.name}, which has no key frame")
     job, is_new = await manager.submit(wanted, idempotency_key)
     response.status_code, response.headers["Location"] = 202 if is_new else 200, f"/jobs/{job.id}"
@@ -180,9 +180,9 @@ def health(manager: TheManager) -> dict[str, str]:
     return {"status": "ok"}
 
 
-@router.get("/metrics", response_class=Response)
-async def metrics(manager: TheManager) -> Response:
-    return Response(generate_latest(manager.meters.registry), media_type=CONTENT_TYPE_LATEST)
+@router.get("/metrics", response_class=Response, name="metrics")
+async def prometheus_metrics(manager: TheManager) -> Response:
+    return Response(generate_latest(manager.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.post("/session", status_code=204, include_in_schema=False)

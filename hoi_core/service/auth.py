@@ -1,4 +1,4 @@
-"""Who may ask. With a token, whoever has it; without, this machine alone, and no web page that it has open."""
+"""Authentication: with a token, whoever has it may ask; without, only this machine, and no other site's page."""
 
 import hmac
 import re

@@ -12,7 +12,7 @@ from upath import UPath
 
 from hoi_core.listing import REQUESTS_AT_ONCE, files_under, remove_partial_files
 from hoi_core.metrics.scores import Scores
-from hoi_core.render.plan import RendererKind
+from hoi_core.render.generator import RendererKind
 from hoi_core.service.settings import Settings
 from hoi_core.store import read_json, write_json
 from hoi_core.tables.rows import ProductRow, Scale, Seed, VideoRow
@@ -81,7 +81,7 @@ class Job(BaseModel):
 
 
 class StoredJob(Job):
-    """With what clients are not shown."""
+    """A job with the fields that clients are not shown."""
 
     video: VideoRow
     product: ProductRow
@@ -90,12 +90,12 @@ class StoredJob(Job):
 
 
 def new_id(prefix: str) -> str:
-    """Ids sort by time, and cannot be guessed."""
+    """Makes an id that sorts by time and cannot be guessed."""
     return f"{prefix}-{time.time_ns() // 1000:014x}{secrets.token_hex(10)}"
 
 
 def made_at(name: str, prefix: str) -> float | None:
-    """Seconds since 1970; None if `name` is no such id."""
+    """When an id was made, in seconds since 1970; None if `name` is no such id."""
     match = re.fullmatch(rf"{prefix}-([0-9a-f]{{14}})[0-9a-f]{{20}}", name)
     return int(match[1], 16) / 1e6 if match else None
 
@@ -109,7 +109,7 @@ def open_store(settings: Settings) -> None:
 
 
 class JobFiles:
-    """Expired jobs lie apart, so that a start does not read them. They keep their verdicts."""
+    """Reads and writes the jobs' files. Expired ones lie apart, with their verdicts, so that a start skips them."""
 
     def __init__(self, store: UPath) -> None:
         self._live, self._expired = store / "jobs", store / "expired"

@@ -1,4 +1,4 @@
-"""The one writer of job state. A change counts once it is in the store, so a new office can take over."""
+"""The one writer of job state. Each change is stored before it is shown, so that a restart can take over."""
 
 import asyncio
 import logging
@@ -30,11 +30,11 @@ class Conflict(InputError):
 
 class JobManager:
     def __init__(self, settings: Settings, workers: Workers) -> None:
-        self.settings, self.meters, self._files = settings, ServiceMetrics(), JobFiles(settings.store)
-        self._runner, self._writing = Scheduler(workers, self.meters), asyncio.Lock()
+        self.settings, self.metrics, self._files = settings, ServiceMetrics(), JobFiles(settings.store)
+        self._scheduler, self._writing = Scheduler(workers, self.metrics), asyncio.Lock()
         self.jobs = {job.id: job for job in self._files.load()}
         self._running: dict[str, asyncio.Task[None]] = {}
-        self.meters.watch_jobs(lambda status: sum(job.status == status for job in self.jobs.values()))
+        self.metrics.watch_jobs(lambda status: sum(job.status == status for job in self.jobs.values()))
 
     async def run(self) -> None:
         """Takes up the unfinished jobs, and lets results expire, until it is cancelled."""
@@ -55,7 +55,7 @@ class JobManager:
         return self.jobs.get(job_id) or await asyncio.to_thread(self._files.expired, job_id)
 
     async def submit(self, request: JobRequest, key: str | None) -> tuple[StoredJob, bool]:
-        """The job, and whether it is new."""
+        """Accepts a request. Returns the job, and whether it is new."""
         idempotency = None if key is None else fingerprint(key)
         if earlier := self._earlier_or_room(request, idempotency):
             return earlier, False
@@ -93,12 +93,12 @@ class JobManager:
         if job := self._same_source(request):
             return job
         if sum(job.is_open for job in self.jobs.values()) >= self.settings.max_jobs:
-            self.meters.refused.inc()
+            self.metrics.refused.inc()
             raise QueueFull(f"{self.settings.max_jobs} jobs are unfinished, which is the limit")
         return None
 
     def _same_source(self, request: JobRequest) -> StoredJob | None:
-        """An upload's `source` job serves every product. A URL's content may change."""
+        """Finds an upload's earlier `source` job, which serves every product. A URL's content may change."""
         if request.kind != "source" or not made_at(request.video, "file"):
             return None
         wanted = (request.kind, request.video, request.start, request.end)
@@ -110,17 +110,17 @@ class JobManager:
 
     def _start(self, job: StoredJob) -> None:
         if job.is_open and job.id not in self._running:
-            self._running[job.id] = asyncio.create_task(self._see_through(job))
+            self._running[job.id] = asyncio.create_task(self._run_job(job))
             self._running[job.id].add_done_callback(lambda _: self._running.pop(job.id))
 
-    async def _see_through(self, job: StoredJob) -> None:
+    async def _run_job(self, job: StoredJob) -> None:
         try:
-            order, outcome = await self._runner.run(job)
-            ending: dict[str, Any] = {"progress": 1, "renderer": order.renderer, "model_digest": order.model}
+            spec, outcome = await self._scheduler.run(job)
+            ending: dict[str, Any] = {"progress": 1, "renderer": spec.renderer, "model_digest": spec.model}
             if outcome:
                 ending |= {"frames": outcome.frames, "gpu_seconds": outcome.gpu_seconds, "scores": outcome.scores}
                 ending["flags"] = outcome.scores.flags if outcome.scores else []
-                self.meters.gpu_seconds.inc(outcome.gpu_seconds)
+                self.metrics.gpu_seconds.inc(outcome.gpu_seconds)
             ending |= self._ending("done")
         except Exception as error:
             ending = self._ending("failed") | {"reason": for_clients(reason_of(error), self.settings)}
@@ -138,14 +138,14 @@ class JobManager:
         return {"status": status, "finished_at": now, "expires_at": now + timedelta(hours=self.settings.keep_hours)}
 
     async def _change(self, job: StoredJob, changes: Callable[[], dict[str, Any]]) -> None:
-        """`changes` is asked when no other write is under way."""
+        """Stores and applies the fields that `changes` returns. It is called when no other write is under way."""
 
         async def write() -> None:
             async with self._writing:
                 if fields := changes():
                     await asyncio.to_thread(self._files.save, job.model_copy(update=fields))
                     if job.is_open:
-                        self.meters.finished.labels(job.request.kind, fields["status"]).inc()
+                        self.metrics.finished.labels(job.request.kind, fields["status"]).inc()
                     for name, value in fields.items():
                         setattr(job, name, value)
 
@@ -158,7 +158,7 @@ class JobManager:
         await asyncio.to_thread(self._remove_unneeded)
 
     def _remove_unneeded(self) -> None:
-        """Only what is named as ours. It lists before it looks at the jobs, so a new job's files are safe."""
+        """Deletes our files that no job needs. It lists before it looks at the jobs, so a new job's are safe."""
         store, oldest = self.settings.store, time.time() - 3600 * self.settings.keep_hours
         work, results, uploads = (files_under(store / folder) for folder in ("work", "results", "files"))
         jobs = dict(self.jobs)

@@ -26,7 +26,7 @@ class ServiceMetrics:
         for status in set(get_args(Status)) - {"expired"}:
             jobs.labels(status).set_function(partial(count, status))
 
-    def watch_queues(self, gates: dict[str, PrioritySemaphore]) -> None:
+    def watch_queues(self, slots: dict[str, PrioritySemaphore]) -> None:
         waiting = Gauge("hoi_tasks_waiting", "Tasks that wait for a worker", ["task"], registry=self.registry)
-        for task, gate in gates.items():
-            waiting.labels(task).set_function(partial(getattr, gate, "waiting"))
+        for task, semaphore in slots.items():
+            waiting.labels(task).set_function(partial(getattr, semaphore, "waiting"))

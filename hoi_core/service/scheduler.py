@@ -1,4 +1,4 @@
-"""Takes one job through the workers, a task at a time."""
+"""Walks each job's render plan: a task goes to a worker when the tasks that it needs are done."""
 
 import asyncio
 import logging
@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
-from hoi_core.errors import RunFailed
+from hoi_core.errors import RunFailed, TaskError
 from hoi_core.render.chunks import Outcome
-from hoi_core.render.plan import RenderSpec, in_order
-from hoi_core.render.steps import WindowTask
+from hoi_core.render.plan import RenderSpec
+from hoi_core.render.tasks import ChunkTask, Task
 from hoi_core.service.jobs import StoredJob
 from hoi_core.service.metrics import ServiceMetrics
 from hoi_core.service.semaphore import PrioritySemaphore
-from hoi_core.service.workers import Todo, Trouble
+from hoi_core.service.workers import JobPlan
 
 log = logging.getLogger(__name__)
 Call = Callable[..., Awaitable[Any]]
@@ -28,75 +28,73 @@ class WorkerLost(Exception):
 
 @dataclass(frozen=True)
 class Workers:
-    """The methods of `work.py`'s classes, wherever those live, and the queue before each pool."""
+    """The methods of `workers.py`'s classes, wherever those live, and each pool's slots."""
 
     prepare: Call
     render: Call
     encode: Call
     finish: Call
-    gates: dict[str, PrioritySemaphore]  # prepare, render and encode
+    slots: dict[str, PrioritySemaphore]  # prepare, render and encode
 
 
 class Scheduler:
-    def __init__(self, workers: Workers, meters: ServiceMetrics) -> None:
-        self._workers, self._meters = workers, meters
-        self._gates = workers.gates | {"finish": workers.gates["encode"]}
-        meters.watch_queues(workers.gates)
+    def __init__(self, workers: Workers, metrics: ServiceMetrics) -> None:
+        self._workers, self._metrics = workers, metrics
+        self._slots = workers.slots | {"finish": workers.slots["encode"]}
+        metrics.watch_queues(workers.slots)
         self._tracking: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def run(self, job: StoredJob) -> tuple[RenderSpec, Outcome | None]:
         # Jobs on one video wait for each other here, so that it is tracked once.
         async with self._tracking.setdefault(job.video.model_dump_json(), asyncio.Lock()):
-            todo: Todo = await self._call("prepare", job, job)
-        left = sum(len(steps) + len(chunks) for steps, chunks in todo.segments)
+            plan: JobPlan = await self._call("prepare", job, job)
+        done, running = plan.total - len(plan.pending), dict[str, asyncio.Task[None]]()
         # One job never fills a queue, however many shots and chunks it has.
-        own = {task: asyncio.Semaphore(self._gates[task].most_slots) for task in ("render", "encode")}
+        own = {pool: asyncio.Semaphore(self._slots[pool].most_slots) for pool in ("render", "encode")}
 
-        async def do(task: str, part: WindowTask | range) -> None:
-            nonlocal left
-            async with own[task]:
-                await self._call(task, job, todo.order, part)
-            left -= 1
-            job.progress = (todo.tasks - left) / (todo.tasks + 1)
-
-        async def do_piece(steps: list[WindowTask], chunks: list[range]) -> None:
-            for part in in_order(steps, chunks):
-                if isinstance(part, range):
-                    group.create_task(do("encode", part))
-                else:
-                    await do("render", part)
+        async def run_task(task: Task) -> None:
+            nonlocal done
+            for name in running.keys() & task.needs:  # the others are stored already
+                await running[name]
+            pool = "encode" if isinstance(task, ChunkTask) else "render"
+            async with own[pool]:
+                await self._call(pool, job, plan.spec, task)
+            done += 1
+            job.progress = done / (plan.total + 1)
 
         try:
             async with asyncio.TaskGroup() as group:
-                for steps, chunks in todo.segments:
-                    group.create_task(do_piece(steps, chunks))
+                for task in plan.pending:
+                    running[task.name] = group.create_task(run_task(task))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
-        return todo.order, await self._call("finish", job, job, todo.order)
+        return plan.spec, await self._call("finish", job, job, plan.spec)
 
     async def _call(self, task: str, job: StoredJob, *arguments: Any) -> Any:
+        """Calls a worker once it has a free slot, and retries with back-off."""
         is_preview, deaths = job.is_short or (job.request.kind == "keyframe" and task != "prepare"), 0
         for tries in range(MOST_TRIES):
-            async with self._gates[task].slot(is_preview):
+            async with self._slots[task].slot(is_preview):
                 job.status = "running" if job.is_open else job.status
                 try:
-                    with self._meters.task_seconds.labels(task).time():
-                        answer = await _to_its_end(getattr(self._workers, task)(*arguments))
+                    with self._metrics.task_seconds.labels(task).time():
+                        answer = await _uncancellable(getattr(self._workers, task)(*arguments))
                 except WorkerLost:
                     deaths += 1
-                    answer = Trouble(f"its worker died {deaths} times during {task}", deaths < MOST_DEATHS)
-            if not isinstance(answer, Trouble):
+                    kind = "retryable" if deaths < MOST_DEATHS else "failed"
+                    answer = TaskError(kind, f"its worker died {deaths} times during {task}")
+            if not isinstance(answer, TaskError):
                 return answer
-            if not answer.may_pass:
+            if not answer.retryable:
                 break
             log.warning("%s will be tried again: %s", job.id, answer.reason)
-            self._meters.retries.labels(task).inc()
+            self._metrics.retries.labels(task).inc()
             await asyncio.sleep(min(2**tries, LONGEST_PAUSE))
         raise RunFailed(answer.reason)
 
 
-async def _to_its_end(call: Awaitable[Any]) -> Any:
-    """A worker's thread cannot be cancelled, so a cancelled job keeps its slot until the worker is free."""
+async def _uncancellable(call: Awaitable[Any]) -> Any:
+    """Awaits a call even if the job is cancelled, since a worker's thread cannot be, and keeps its slot."""
     running = asyncio.ensure_future(call)
     try:
         return await asyncio.shield(running)

@@ -1,4 +1,4 @@
-"""The queue before a pool of workers. Previews go first, and the rest take turns."""
+"""Limits the calls to a pool of workers. Previews go first, and the rest in order of arrival."""
 
 import asyncio
 from collections import deque
@@ -16,7 +16,7 @@ class PrioritySemaphore:
         return sum(not turn.done() for queue in self._queues.values() for turn in queue)
 
     def resize(self, slots: int) -> None:
-        """To the workers that are up: behind the gate, no preview could overtake a task that waits for one."""
+        """Sets the slots to those of the workers that are up. A call that queued in Serve could not be overtaken."""
         self._slots = slots
         self._admit()
 

@@ -1,4 +1,4 @@
-"""What the service's workers do: the same tasks as a catalog's. Each may be done twice without harm."""
+"""The service's workers, which run the same render tasks as a catalog's. Every call is idempotent."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,16 +7,17 @@ from typing import ParamSpec, TypeVar
 
 from PIL import Image
 
-from hoi_core.errors import RunFailed, is_systemic, reading_input, reason_of
+from hoi_core.errors import RunFailed, TaskError, reading_input
 from hoi_core.inputs.preparer import InputPreparer
 from hoi_core.media.sound import Sound
 from hoi_core.progress import interruptible
-from hoi_core.render.chunks import Outcome, edited, encode_chunk, joined
-from hoi_core.render.plan import VERSION, PlanCache, RendererKind, RenderPlan, RenderSpec, chunks_of
+from hoi_core.render.chunks import Outcome, encode_chunk, join_chunks
+from hoi_core.render.draft import SourceGenerator
+from hoi_core.render.plan import VERSION, FilePlan, PlanCache, RenderSpec
 from hoi_core.render.renderer import Renderer
-from hoi_core.render.steps import WindowTask
-from hoi_core.render.windows import WindowWorker
-from hoi_core.service.jobs import JobFiles, StoredJob
+from hoi_core.render.tasks import ChunkTask, Task, WindowTask
+from hoi_core.render.worker import WindowWorker
+from hoi_core.service.jobs import JobFiles, JobKind, StoredJob
 from hoi_core.service.settings import Settings
 from hoi_core.store import atomic_write, copy_file, read_json, write_json
 
@@ -25,68 +26,54 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Trouble:
-    """An error as a value, since its class may not survive the way between processes."""
+class JobPlan:
+    """What is left of a job's render plan, for the scheduler."""
 
-    reason: str
-    may_pass: bool
-
-
-@dataclass(frozen=True)
-class Todo:
-    order: RenderSpec
-    segments: list[tuple[list[WindowTask], list[range]]]  # the steps and chunks of each that are not stored yet
-    tasks: int  # with the stored ones
+    spec: RenderSpec
+    pending: list[Task]
+    total: int  # with the stored tasks
 
 
-def _reporting(task: Callable[Arguments, Result]) -> Callable[Arguments, Result | Trouble]:
-    @wraps(task)
-    def reported(*arguments: Arguments.args, **named: Arguments.kwargs) -> Result | Trouble:
+def renderers_for(model: Renderer) -> dict[JobKind, Renderer]:
+    draft, source = Renderer.of("draft", model.recipe), Renderer("source", SourceGenerator(model.recipe))
+    return {"result": model, "keyframe": model, "draft": draft, "source": source}
+
+
+def _returning_errors(method: Callable[Arguments, Result]) -> Callable[Arguments, Result | TaskError]:
+    @wraps(method)
+    def guarded(*arguments: Arguments.args, **named: Arguments.kwargs) -> Result | TaskError:
         try:
-            return task(*arguments, **named)
+            return method(*arguments, **named)
         except Exception as error:
-            return Trouble(reason_of(error), is_systemic(error))
+            return TaskError.of(error)
 
-    return reported
+    return guarded
 
 
 class TrackWorker:
+    """Tracks a job's video, cuts out its product, and plans its tasks."""
+
     def __init__(self, model: Renderer, settings: Settings, device: str) -> None:
-        self._model, self._settings = model, settings
+        self._renderers, self._settings = renderers_for(model), settings
         self._inputs = InputPreparer(model.recipe.tracking, settings.cache, device)
 
-    @_reporting
-    def prepare(self, job: StoredJob) -> Todo:
-        inputs, kind, recipe = self._inputs, job.request.kind, self._model.recipe
-        model = Renderer.of("draft", recipe) if kind in ("draft", "source") else self._model
-        renderer: RendererKind = "source" if kind == "source" else model.renderer
+    @_returning_errors
+    def prepare(self, job: StoredJob) -> JobPlan:
+        inputs, settings, renderer = self._inputs, self._settings, self._renderers[job.request.kind]
         with reading_input():
-            video, product = inputs.keys_of_video(job.video, renderer == "draft"), inputs.keys_of_product(job.product)
+            video, product = (
+                inputs.keys_of_video(job.video, renderer.needs_fingers),
+                inputs.keys_of_product(job.product),
+            )
         inputs.prepare_product(job.product, product)
         with interruptible(partial(self._stop_if_ended, job.id)):
-            inputs.prepare_video(job.video, video, self._settings.picture(job.id))
-        order = RenderSpec(
-            video=video,
-            product=product,
-            scale=job.product.scale,
-            rotate=job.product.rotate,
-            seed=job.request.seed,
-            renderer=renderer,
-            model=model.digest,
-            cache=str(inputs.cache),
-            work=str(self._settings.work(job.id)),
-        )
-        tasks = RenderPlan(order, recipe)
-        if kind == "keyframe":
-            return Todo(order, [(tasks.steps(tasks.layout.appearances[0])[:1], [])], 1)
-        stored = tasks.stored()
-        segments = [
-            (tasks.open_steps(segment, stored), tasks.open_chunks(chunks_of(segment, recipe), stored))
-            for segment in tasks.segments
-        ]
-        return Todo(
-            order, segments, sum(len(tasks.steps(segment)) for segment in tasks.segments) + len(tasks.all_chunks)
-        )
+            inputs.prepare_video(job.video, video, settings.picture(job.id))
+        work = settings.work(job.id)
+        spec = RenderSpec.of(renderer, (video, product), job.product, job.request.seed, settings.cache, work)
+        plan = FilePlan(renderer, spec)
+        if job.request.kind == "keyframe":
+            return JobPlan(spec, [*plan.windows_making(plan.layout.appearances[0][:1])], 1)
+        return JobPlan(spec, plan.pending(plan.segments), sum(len(plan.tasks(segment)) for segment in plan.segments))
 
     def _stop_if_ended(self, job_id: str) -> None:
         if not JobFiles(self._settings.store).is_open(job_id):
@@ -94,41 +81,45 @@ class TrackWorker:
 
 
 class RenderWorker:
+    """Runs window tasks, of several jobs in one batch."""
+
     def __init__(self, model: Renderer, device: str) -> None:
-        self._worker, self._desk = WindowWorker(model, device), PlanCache(model.recipe)
+        self._worker, self._plans = WindowWorker(model, device), PlanCache(model)
 
-    def render(self, batch: list[tuple[RenderSpec, WindowTask]]) -> list[Trouble | None]:
-        """One job's trouble is kept from the others in its batch."""
-        if (trouble := self._render(batch)) and len(batch) > 1:
+    def render(self, batch: list[tuple[RenderSpec, WindowTask]]) -> list[TaskError | None]:
+        """Returns each task's error. After one, each is run alone, so that a job cannot fail the others."""
+        if (error := self._render(batch)) and len(batch) > 1:
             return [self._render([one]) for one in batch]
-        return [trouble] * len(batch)
+        return [error] * len(batch)
 
-    @_reporting
+    @_returning_errors
     def _render(self, batch: list[tuple[RenderSpec, WindowTask]]) -> None:
-        self._worker.render([(self._desk.tasks(order), step) for order, step in batch])
+        self._worker.run([(self._plans.get(spec), task) for spec, task in batch])
 
 
 class EncodeWorker:
+    """Runs chunk tasks, and writes a job's result."""
+
     def __init__(self, model: Renderer, settings: Settings) -> None:
-        self._settings, self._desk = settings, PlanCache(model.recipe)
+        self._settings, self._plans = settings, PlanCache(*renderers_for(model).values())
 
-    @_reporting
-    def encode(self, order: RenderSpec, chunk: range) -> None:
-        encode_chunk(self._desk.tasks(order), chunk)
+    @_returning_errors
+    def encode(self, spec: RenderSpec, chunk: ChunkTask) -> None:
+        encode_chunk(self._plans.get(spec), chunk)
 
-    @_reporting
-    def finish(self, job: StoredJob, order: RenderSpec) -> Outcome | None:
-        """None for a key frame. A result that is there already, from before a crash, is not written again."""
-        tasks, result, picture = self._desk.tasks(order), self._settings.result(job.id), self._settings.picture(job.id)
+    @_returning_errors
+    def finish(self, job: StoredJob, spec: RenderSpec) -> Outcome | None:
+        """Joins the chunks, or stores a key frame's picture. A result from before a crash is not written again."""
+        plan, result, picture = self._plans.get(spec), self._settings.result(job.id), self._settings.picture(job.id)
         if job.request.kind == "keyframe":
-            ((_, frame),) = edited(tasks, tasks.layout.appearances[0][:1], [])
+            ((_, _, frame),) = plan.compose(plan.layout.appearances[0][:1])
             with atomic_write(picture) as file:
-                Image.fromarray(frame).save(file, "JPEG", quality=95, comment=order.notice)
+                Image.fromarray(frame).save(file, "JPEG", quality=95, comment=plan.renderer.notice(spec.seed))
             return None
-        if (note := tasks.folder / "outcome.json").exists() and result.exists():
-            return Outcome(**read_json(note, "outcome", VERSION))
-        with joined(tasks, result, Sound.of(tasks.video)) as (outcome, preview):
+        if (stored := plan.folder / "outcome.json").exists() and result.exists():
+            return Outcome(**read_json(stored, "outcome", VERSION))
+        with join_chunks(plan, result, Sound.of(plan.video)) as (outcome, preview):
             if outcome.scores:
                 copy_file(preview, picture)
-            write_json(note, {"version": VERSION, **outcome.model_dump()})
+            write_json(stored, {"version": VERSION, **outcome.model_dump()})
         return outcome

@@ -1,7 +1,7 @@
 """Held-out studio swaps, and what they show about a bundle."""
 
+import tempfile
 from collections.abc import Sequence
-from copy import copy
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -9,15 +9,21 @@ import numpy as np
 from torch import Tensor
 
 from hoi_core.arrays import Array, Frame
+from hoi_core.bundle import Bundle
 from hoi_core.layout.placement import Layout, plan_swap
 from hoi_core.layout.product import Product
 from hoi_core.metrics.pixels import psnr
-from hoi_core.models.conditioning import Tensors
-from hoi_core.recipe import Recipe, Stage
-from hoi_core.render.dit import DitRenderer
-from hoi_core.render.swap import FrameRenderer, swap_frames
+from hoi_core.models.family import Tensors
+from hoi_core.recipe import Recipe
+from hoi_core.render.dit import KeyframeGenerator, VideoGenerator
+from hoi_core.render.generator import SwapInputs
+from hoi_core.render.plan import RenderPlan
+from hoi_core.render.renderer import Renderer
+from hoi_core.render.tasks import WindowTask
+from hoi_core.render.worker import WindowWorker
+from hoi_core.store import locate
 from hoi_core.studio.products import make_product
-from hoi_core.studio.scene import FPS, Scene
+from hoi_core.studio.scene import FPS, FilmedFrame, Scene
 from hoi_core.tracking.boxes import fit_boxes
 
 HELD_OUT = 1_000_000  # seeds of scenes and products from here on are never trained on
@@ -31,17 +37,32 @@ class StudioSwap:
         self.old, self.product, self.other = (Product(make_product(HELD_OUT + 3 * number + k)) for k in range(3))
         self.source, self.truth = list(self.scene.film(self.old)), list(self.scene.film(self.product))
 
-    def layout(self, recipe: Recipe) -> Layout:
-        """From the source's masks alone, as for any video."""
-        masks = [shot.product for shot in self.source]
-        return plan_swap(fit_boxes(masks, FPS), self.product, self.source[0].frame.shape, recipe, old=masks)
+    def inputs(self, recipe: Recipe) -> SwapInputs:
+        return inputs_of(self.source, self.product, recipe)
 
     def holes(self, layout: Layout) -> Array:
-        """(F, H, W)"""
+        """The hole's weights on every frame, (F, H, W)."""
         return np.stack([layout.holes.weights(index, self.scene.view) for index in range(len(self.source))])
 
-    def render(self, layout: Layout, renderer: FrameRenderer) -> Frame:
-        return np.stack(list(swap_frames((shot.frame for shot in self.source), layout, renderer)))
+
+def inputs_of(film: list[FilmedFrame], product: Product, recipe: Recipe, cuts: Sequence[int] = ()) -> SwapInputs:
+    """Lays out a swap from the film's masks alone, as for any video."""
+    masks, fingers = [filmed.product for filmed in film], [filmed.fingers for filmed in film]
+    layout = plan_swap(boxes := fit_boxes(masks, FPS, cuts), product, masks[0].shape, recipe, old=masks)
+    return SwapInputs(lambda frames: (film[index].frame for index in frames), boxes, layout, fingers)
+
+
+def render_frames(worker: WindowWorker, inputs: SwapInputs, seed: int = 0) -> Frame:
+    """Walks a render plan, and returns its finished frames (F, H, W, 3) without encoding them."""
+    results = []
+    with tempfile.TemporaryDirectory() as folder:
+        plan = RenderPlan(worker.renderer, inputs, seed, locate(folder))
+        for task in plan.pending(plan.segments):
+            if isinstance(task, WindowTask):
+                worker.run([(plan, task)])
+            else:
+                results += [result for _, _, result in plan.compose(task.frames)]
+    return np.stack(results)
 
 
 @dataclass(frozen=True)
@@ -56,34 +77,31 @@ class SwapScores:
     product_from_other_photo: float
 
 
-class _DecodedCondition(DitRenderer):
-    """What the DiTs are given with a grey fill, passed off as their answer: the floor that they must clear."""
+class _Undenoised:
+    """Passes the conditioning off as the DiT's answer: with a grey fill, the floor that training must clear."""
 
-    def generate(self, stage: Stage, given: Tensors, seeds: Sequence[int]) -> Tensor:
-        return given["condition"]
+    def denoise(self, cond: Tensors, seeds: Sequence[int]) -> Tensor:
+        return cond["condition"]
 
 
-def score(renderer: DitRenderer, swaps: int = 16, frames: int = 17) -> SwapScores:
-    floor = _DecodedCondition(copy(renderer.conditioner), renderer.denoisers, renderer.seed)
-    on_grey = renderer.recipe.hole.model_copy(update={"fill": "grey"})
-    floor.conditioner.recipe = renderer.recipe.model_copy(update={"hole": on_grey})
-    figures = []
+class _UndenoisedKeyframe(_Undenoised, KeyframeGenerator): ...
+
+
+class _UndenoisedVideo(_Undenoised, VideoGenerator): ...
+
+
+def score(bundle: Bundle, recipe: Recipe, device: str, swaps: int, frames: int = 17) -> SwapScores:
+    """Scores a bundle on held-out swaps, against its own conditioning and against being shown another photo."""
+    on_grey = recipe.model_copy(update={"hole": recipe.hole.model_copy(update={"fill": "grey"})})
+    keyframes = _UndenoisedKeyframe(on_grey, bundle) if recipe.use_keyframe else None
+    floor = WindowWorker(Renderer("floor", _UndenoisedVideo(on_grey, bundle), keyframes), device)
+    dits, figures = WindowWorker(Renderer.of("bundle", recipe, bundle), device), []
     for number in range(swaps):
         swap = StudioSwap(number, frames)
-        layout = swap.layout(renderer.recipe)
-        truth, on_product = (
-            np.stack([shot.frame for shot in swap.truth]),
-            np.stack([shot.product for shot in swap.truth]),
-        )
-        in_hole, result = swap.holes(layout) > 0.5, swap.render(layout, renderer)
-        misled = swap.render(
-            replace(layout, product=swap.other), renderer
-        )  # same boxes and hole: only the photo differs
-        comparisons = (
-            (result, in_hole),
-            (swap.render(layout, floor), in_hole),
-            (result, on_product),
-            (misled, on_product),
-        )
+        inputs, truth = swap.inputs(recipe), np.stack([filmed.frame for filmed in swap.truth])
+        in_hole, on_product = swap.holes(inputs.layout) > 0.5, np.stack([filmed.product for filmed in swap.truth])
+        result, unlearnt = render_frames(dits, inputs), render_frames(floor, inputs)
+        misled = render_frames(dits, replace(inputs, layout=replace(inputs.layout, product=swap.other)))
+        comparisons = ((result, in_hole), (unlearnt, in_hole), (result, on_product), (misled, on_product))
         figures.append([psnr(video, truth, where) for video, where in comparisons])
     return SwapScores(swaps, frames, *map(fmean, zip(*figures, strict=True)))

@@ -96,6 +96,10 @@ class VideoRow(Row):
             raise ValueError(f"end {self.end:g} is not after start {self.start:g}")
         return self
 
+    @property
+    def label(self) -> str:
+        return f"video {self.id}"
+
 
 class ProductRow(Row):
     paths = ("image", "mask")
@@ -107,6 +111,10 @@ class ProductRow(Row):
     mask: str | None = None
     scale: Scale = 1.0
     rotate: Degrees = 0.0
+
+    @property
+    def label(self) -> str:
+        return f"product {self.id}"
 
 
 class PairRow(Row):

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -72,19 +72,17 @@ class Track:
 
 
 class StoredMasks:
-    """Random access to a stored track's masks, with the last row group cached."""
+    """Random access to a stored track's masks, with an LRU cache of row groups: each encoder thread is at another."""
 
     def __init__(self, cache: UPath, key: str) -> None:
-        self._path = track_path(cache, key)
-        self._cached: tuple[int, Masks | None] = (-1, None)
+        self._path, self._group = track_path(cache, key), lru_cache(maxsize=16)(self._read_group)
 
     def __getitem__(self, index: int) -> Mask:
-        group, masks = self._cached
-        if masks is None or group != index // ROW_GROUP:
-            with self._path.open("rb") as reader:
-                masks = Masks(_read_pngs(pq.ParquetFile(reader), index // ROW_GROUP))
-            self._cached = (index // ROW_GROUP, masks)
-        return masks[index % ROW_GROUP]
+        return self._group(index // ROW_GROUP)[index % ROW_GROUP]
+
+    def _read_group(self, group: int) -> Masks:
+        with self._path.open("rb") as reader:
+            return Masks(_read_pngs(pq.ParquetFile(reader), group))
 
 
 def _read_pngs(file: pq.ParquetFile, group: int) -> list[bytes]:

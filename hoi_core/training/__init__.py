@@ -1,1 +1,1 @@
-"""Training pairs, their storage, and the loop that learns from them."""
+"""Trains a DiT under FSDP2 or ZeRO-3, checkpoints it, and exports bundles."""

@@ -7,22 +7,24 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from hoi_core.models.architecture import Config, build_empty
+from hoi_core.models.acceleration import compute_dtype
+from hoi_core.models.family import Bucket, Config, Family
+from hoi_core.models.flops import count_flops
 from hoi_core.models.tensor_files import TensorShard
-from hoi_core.recipe import Cluster, Recipe, Stage, Training
+from hoi_core.recipe import Training
 from hoi_core.training.lora import add_lora
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Engine(Protocol):
-    """Both kinds of sharding give a rank one stretch of each flattened tensor, so they share a checkpoint format."""
+    """A sharded DiT with its optimizer. A rank has one run of each flattened tensor, so checkpoints fit any engine."""
 
     transformer: Any
     holds_first_copy: bool  # where shards are replicated, only one copy is saved
 
     def weights(self) -> dict[str, TensorShard]:
-        """This rank's part of every parameter, as live views; trainable ones in fp32."""
+        """This rank's shard of every parameter, as live views; trainable ones in fp32."""
         ...
 
     def moments(self) -> dict[str, TensorShard]:
@@ -42,10 +44,6 @@ class Engine(Protocol):
         ...
 
 
-def compute_dtype(cluster: Cluster) -> torch.dtype:
-    return torch.bfloat16 if cluster.precision == "bf16" else torch.float32
-
-
 def make_optimizer(transformer: Any, training: Training) -> torch.optim.AdamW:
     trainable = [parameter for parameter in transformer.parameters() if parameter.requires_grad]
     return torch.optim.AdamW(
@@ -54,7 +52,7 @@ def make_optimizer(transformer: Any, training: Training) -> torch.optim.AdamW:
 
 
 def start_moments(optimizer: torch.optim.Optimizer, parameter: Tensor) -> None:
-    """Adam makes its state on the first step, but a checkpoint needs somewhere to load it before that."""
+    """Allocates Adam's state, which it would make only on its first step, so that a checkpoint can be loaded."""
     step = torch.zeros((), device=parameter.device)
     optimizer.state[parameter] = {"step": step} | {moment: torch.zeros_like(parameter) for moment in MOMENTS}
 
@@ -64,22 +62,29 @@ def blocks_of(transformer: Any) -> list[Any]:
 
 
 def whole_shapes(transformer: Any) -> dict[str, torch.Size]:
-    """ZeRO-3 leaves its parameters empty, and notes their shapes."""
+    """Each parameter's unsharded shape. ZeRO-3 leaves its parameters empty, and notes their shapes."""
     return {name: getattr(p, "ds_shape", p.shape) for name, p in transformer.named_parameters()}
 
 
-def build_trainable(stage: Stage, recipe: Recipe, config: Config) -> Any:
-    """The DiT with no weights yet, ready to be sharded."""
-    transformer = build_empty(stage, config)
-    if lora := recipe.model_of(stage).training.lora:
-        add_lora(transformer, blocks_of(transformer), lora, frozen_dtype=compute_dtype(recipe.cluster))
-    if kind := recipe.cluster.activation_checkpointing:
+def build_trainable(family: Family, config: Config) -> Any:
+    """Builds the DiT with no weights yet, ready to be sharded."""
+    transformer, cluster = family.build_empty(config), family.recipe.cluster
+    if lora := family.settings.training.lora:
+        add_lora(transformer, blocks_of(transformer), lora, frozen_dtype=compute_dtype(cluster))
+    if kind := cluster.activation_checkpointing:
         transformer.enable_gradient_checkpointing(_all_but_attention if kind == "selective" else None)
     return transformer.train()
 
 
+def step_flops(family: Family, config: Config, bucket: Bucket) -> float:
+    """Counts forward and backward over a global batch. Recomputed activations are overhead, so they do not count."""
+    transformer = build_trainable(family, config)
+    transformer.disable_gradient_checkpointing()
+    return count_flops(family, config, bucket, transformer) * family.settings.training.batch
+
+
 def _all_but_attention(block: Any, *inputs: Any) -> Any:
-    """Recomputes a block, but keeps self-attention's output: at 480p that is half of its work, and one tensor."""
+    """Selective activation checkpointing: keeps self-attention's output, which at 480p is half of a block's work."""
 
     def policy(context: Any, operation: Any, *arguments: Any, **named: Any) -> CheckpointPolicy:
         is_kept = "scaled_dot_product" in operation.name() and arguments[0].shape == arguments[1].shape

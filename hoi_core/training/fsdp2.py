@@ -11,10 +11,11 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from hoi_core.models.acceleration import compute_dtype
+from hoi_core.models.parallel import split_sequences
 from hoi_core.models.tensor_files import TensorShard
-from hoi_core.models.ulysses import split_sequences
 from hoi_core.recipe import Cluster, Training
-from hoi_core.training.engine import MOMENTS, blocks_of, compute_dtype, make_optimizer, start_moments
+from hoi_core.training.engine import MOMENTS, blocks_of, make_optimizer, start_moments
 
 # It warns against changing a module's output in place, which neither DiT nor the loss does.
 warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
@@ -47,11 +48,11 @@ class Fsdp2Engine:
             start_moments(self.optimizer, parameter)
 
     def weights(self) -> dict[str, TensorShard]:
-        return {name: self._stretch(parameter) for name, parameter in self._parameters.items()}
+        return {name: self._shard(parameter) for name, parameter in self._parameters.items()}
 
     def moments(self) -> dict[str, TensorShard]:
         return {
-            f"{moment}/{name}": self._stretch(self.optimizer.state[parameter][moment])
+            f"{moment}/{name}": self._shard(self.optimizer.state[parameter][moment])
             for name, parameter in self._trainable.items()
             for moment in MOMENTS
         }
@@ -73,8 +74,8 @@ class Fsdp2Engine:
         self.optimizer.zero_grad()
         return norm
 
-    def _stretch(self, sharded: Any) -> TensorShard:
-        """FSDP2 deals out equal runs of rows; the last ranks may get fewer or none."""
+    def _shard(self, sharded: Any) -> TensorShard:
+        """This rank's shard. FSDP2 gives each an equal run of rows; the last ranks may get fewer or none."""
         rows = -(-sharded.shape[0] // self._shards)
         start = dist.get_rank() % self._shards * rows * sharded.shape[1:].numel()
         return TensorShard(start, sharded.detach().to_local().view(-1))

@@ -1,4 +1,4 @@
-"""One stage's training job: what it is pinned to, and the checks that it must pass before a GPU is booked."""
+"""One stage's training job: its stored run config, and the checks that it must pass before a GPU is booked."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,14 +6,15 @@ from typing import Any
 from safetensors.torch import save
 from upath import UPath
 
+from hoi_core.effects import Affects
 from hoi_core.errors import InputError
-from hoi_core.models.architecture import Config, blank_prompts, check_weights, config_of, token_count
+from hoi_core.models.families import family_of
+from hoi_core.models.family import PROMPTS, Bucket, Config, Family
 from hoi_core.models.loading import fetch
-from hoi_core.models.prompts import ENCODER_PARTS, TEXT_PARTS, embed_prompts
+from hoi_core.models.parallel import require_divisible
 from hoi_core.models.tensor_files import TensorFiles
 from hoi_core.recipe import Recipe, Stage, differences
 from hoi_core.store import atomic_write, locate, read_json, write_json
-from hoi_core.training.checkpoint import PROMPTS
 
 VERSION = 1
 
@@ -29,12 +30,12 @@ class TrainingJob:
     run_id: str
 
 
-def origin_of(stage: Stage, recipe: Recipe, init: UPath | None, with_dit: bool = True) -> UPath | None:
+def origin_of(family: Family, init: UPath | None, with_dit: bool = True) -> UPath | None:
     """The folder with the starting `transformer/` and the encoders: a bundle's stage, the base model, or none."""
     if init:
-        return init / stage
-    base = recipe.model_of(stage).base
-    return locate(fetch(base, *ENCODER_PARTS[stage], *["transformer"] * with_dit)) if base else None
+        return init / family.stage
+    parts = (*family.encoder_parts, "transformer") if with_dit else family.encoder_parts
+    return locate(fetch(family.settings.base, *parts)) if family.settings.base else None
 
 
 def read_run_config(folder: UPath) -> dict[str, Any] | None:
@@ -42,51 +43,54 @@ def read_run_config(folder: UPath) -> dict[str, Any] | None:
 
 
 def write_run_config(job: TrainingJob) -> None:
-    run_config = {"run_id": job.run_id, "dataset_version": job.dataset_version, "init": job.init and str(job.init)}
-    write_json(
-        job.folder / "run.json", {"version": VERSION, **run_config, "recipe": job.recipe.model_dump(mode="json")}
-    )
+    pinned = {"run_id": job.run_id, "dataset_version": job.dataset_version, "init": job.init and str(job.init)}
+    write_json(job.folder / "run.json", {"version": VERSION, **pinned, "recipe": job.recipe.dump()})
 
 
-def check_run_config(
-    folder: UPath, run_config: dict[str, Any], stage: Stage, recipe: Recipe, init: UPath | None
-) -> None:
+def check_run_config(folder: UPath, stored: dict[str, Any], stage: Stage, recipe: Recipe, init: UPath | None) -> None:
     """Refuses to resume with anything that would change what is learnt."""
-
-    def learning(recipe: Recipe) -> dict[str, Any]:
-        settings = recipe.model_of(stage).model_dump(exclude={"sampling": True, "training": {"micro_batch"}})
-        return {"seed": recipe.seed, stage: settings}
-
-    before = learning(Recipe.model_validate(run_config["recipe"])) | {"--init": run_config["init"]}
-    if changes := differences(before, learning(recipe) | {"--init": init and str(init)}):
+    before = Recipe.from_stored(stored["recipe"]).dump_stage(stage, Affects.WEIGHTS) | {"--init": stored["init"]}
+    if changes := differences(before, recipe.dump_stage(stage, Affects.WEIGHTS) | {"--init": init and str(init)}):
         raise InputError(f"{folder} was started with other settings (now {'; '.join(changes)}): use a new --out")
 
 
-def check_ulysses(stage: Stage, recipe: Recipe, config: Config, buckets: set[tuple[int, int]]) -> None:
+def check_ulysses(family: Family, config: Config, buckets: set[Bucket]) -> None:
     counts = {"attention heads": config["num_attention_heads"]}
-    counts |= {f"tokens in bucket {w}x{h}": token_count(stage, recipe, config, (w, h)) for w, h in sorted(buckets)}
-    if stage == "keyframe":
-        counts["text tokens"] = blank_prompts(stage, recipe, config)["text"].shape[1]
-    for what, count in counts.items():
-        if count % recipe.cluster.ulysses:
-            raise InputError(
-                f"cluster.ulysses {recipe.cluster.ulysses} does not divide the {stage} DiT's {count} {what}"
-            )
+    counts |= {f"tokens in bucket {w}x{h}": family.token_count(config, (w, h)) for w, h in sorted(buckets)}
+    if family.text_joins_the_sequence:
+        counts["text tokens"] = family.blank_prompts(config)["text"].shape[1]
+    require_divisible("cluster.ulysses", family.recipe.cluster.ulysses, family, counts)
 
 
 def prepare_origin(stage: Stage, recipe: Recipe, init: UPath | None, folder: UPath) -> None:
-    """Checks the starting weights, and leaves the embedded prompts in `folder`."""
-    base = recipe.model_of(stage).base
-    origin = origin_of(stage, recipe, init)
-    config = config_of(stage, recipe, origin)
+    """Checks the starting weights, and embeds the prompts into `folder`, so that no later job loads a text encoder."""
+    family = family_of(recipe, stage)
+    origin = origin_of(family, init)
+    config = family.config(origin)
     if origin:
-        check_weights(stage, config, TensorFiles.of_model(origin / "transformer"), str(origin))
+        _check_weights(family, config, origin)
     if init:
         prompts = (init / stage / PROMPTS).read_bytes()
-    elif base:
-        embedded = embed_prompts(stage, recipe, fetch(base, *TEXT_PARTS[stage]))
+    elif family.settings.base:
+        embedded = family.embed_prompts(fetch(family.settings.base, *family.text_parts))
         prompts = save({name: tensor.contiguous() for name, tensor in embedded.items()})
     else:
-        prompts = save(blank_prompts(stage, recipe, config))
+        prompts = save(family.blank_prompts(config))
     with atomic_write(folder / PROMPTS) as partial:
         partial.write_bytes(prompts)
+
+
+def _check_weights(family: Family, config: Config, origin: UPath) -> None:
+    """Refuses weights that are not exactly the model's."""
+    wanted = {name: parameter.shape for name, parameter in family.build_empty(config).named_parameters()}
+    stored = TensorFiles.of_model(origin / "transformer").shapes()
+    unused = {name for name in stored if any(part in name for part in family.unused_weights)}
+    problems = {
+        "missing": wanted.keys() - stored.keys(),
+        "unexpected": stored.keys() - wanted.keys() - unused,
+        "misshapen": {name for name in wanted.keys() & stored.keys() if wanted[name] != stored[name]},
+    }
+    for problem, names in problems.items():
+        if names:
+            count = f"{len(names)} {problem} weights"
+            raise InputError(f"{origin} has {count} for the {family.stage} DiT, such as {min(names)}")

@@ -31,13 +31,14 @@ def base_name(name: str) -> str | None:
 
 
 def initial_adapter(name: str, shape: torch.Size, seed: int) -> Tensor:
-    """As peft starts them, but from a seed, so that every rank cuts its part from the same tensor."""
+    """An adapter's initial weights: as peft's, but seeded, so that every rank cuts its part from the same tensor."""
     if ".lora_B." in name:
         return torch.zeros(shape)
     return (2 * torch.rand(shape, generator=torch.Generator().manual_seed(seed)) - 1) / shape[1] ** 0.5
 
 
 def merged(name: str, weight: Tensor, lora: Lora, trained: TensorFiles, prefix: str) -> Tensor:
+    """The base `weight` with its trained adapter added, if it has one."""
     down, up = (f"{prefix}{name.removesuffix('.weight')}.lora_{half}.default.weight" for half in "AB")
     if down not in trained:
         return weight

@@ -29,7 +29,7 @@ class Muon:
                 self._by_shape[shape].append(name)
 
     def step(self, learning_rate: float, updates: int) -> float:
-        """The engine's step, with Adam's change to these matrices replaced. `updates` came before it."""
+        """Takes the engine's step, and replaces Adam's change to these matrices. `updates` steps came before it."""
         before = {name: self._weights[name].values.clone() for names in self._by_shape.values() for name in names}
         if not math.isfinite(norm := self._engine.step(learning_rate)):
             return norm
@@ -44,7 +44,7 @@ class Muon:
         return norm
 
     def _momenta(self, shape: torch.Size, names: list[str]) -> Tensor:
-        """(N, rows, columns), whole on every rank. Replicas add up to a multiple, which does not matter."""
+        """All-gathers the momenta, (N, rows, columns). Replicas add up to a multiple, which does not matter."""
         parts = [self._moments[f"exp_avg/{name}"] for name in names]
         whole = parts[0].values.new_zeros(len(names), shape.numel())
         for row, part in zip(whole, parts, strict=True):

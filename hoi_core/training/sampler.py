@@ -1,4 +1,4 @@
-"""Which samples make each step: a function of the seed and the step, whatever the number of workers."""
+"""The data sampler. A step's batch is a function of the seed and the step, whatever the number of workers."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class MicroBatch:
 
 
 class BucketSampler:
-    """Each step's samples share a bucket, so every rank has the same amount of work."""
+    """Shuffles by epoch. Each step's samples share a bucket, so every rank has the same amount of work."""
 
     def __init__(self, samples: list[Sample], batch: int, seed: int) -> None:
         self.batch, self.seed = batch, seed
@@ -46,7 +46,7 @@ class BucketSampler:
 
 
 def busy_share(batch: int, cluster: Cluster) -> float:
-    """Below 1 where the batch does not divide among the replicas, so that some run filler."""
+    """The replicas' utilisation: below 1 where the batch does not divide among them, so that some run filler."""
     replicas = cluster.workers // cluster.ulysses
     return batch / (replicas * -(-batch // replicas))
 

@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hoi_core.models.acceleration import compute_dtype
 from hoi_core.models.tensor_files import TensorShard
 from hoi_core.recipe import Cluster, Training
-from hoi_core.training.engine import MOMENTS, blocks_of, compute_dtype, make_optimizer, start_moments
+from hoi_core.training.engine import MOMENTS, blocks_of, make_optimizer, start_moments
 
 
 class Zero3Engine:
@@ -48,13 +49,13 @@ class Zero3Engine:
 
     def weights(self) -> dict[str, TensorShard]:
         return {
-            name: _stretch(p, self._zero.get_local_fp32_param(p) if p.requires_grad else p.ds_tensor)
+            name: _shard(p, self._zero.get_local_fp32_param(p) if p.requires_grad else p.ds_tensor)
             for name, p in self._parameters.items()
         }
 
     def moments(self) -> dict[str, TensorShard]:
         return {
-            f"{moment}/{name}": _stretch(parameter, self._zero.get_local_fp32_param(parameter, moment))
+            f"{moment}/{name}": _shard(parameter, self._zero.get_local_fp32_param(parameter, moment))
             for name, parameter in self._trainable.items()
             for moment in MOMENTS
         }
@@ -82,7 +83,7 @@ def _allocate(module: Any, dtype: torch.dtype, device: torch.device) -> None:
                 owner.register_parameter(name, torch.nn.Parameter(zeros, parameter.requires_grad))
 
 
-def _stretch(parameter: Any, partition: Tensor) -> TensorShard:
-    """ZeRO-3 deals out equal runs of the flattened tensor, padded at the end."""
+def _shard(parameter: Any, partition: Tensor) -> TensorShard:
+    """This rank's shard. ZeRO-3 gives each an equal run of the flattened tensor, padded at the end."""
     start = dist.get_rank() * len(partition)
     return TensorShard(start, partition.detach()[: max(parameter.ds_numel - start, 0)])

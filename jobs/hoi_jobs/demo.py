@@ -1,23 +1,23 @@
 """`hoi demo`: a draft, then prepare, train and reenact on rendered clips, and a page of the results."""
 
 import logging
+import math
 import time
 from dataclasses import asdict
 
 import numpy as np
-import torch
 from upath import UPath
 
 from hoi_core.arrays import Frame
-from hoi_core.bundle import Bundle, export_bundle
+from hoi_core.bundle import Bundle
 from hoi_core.machine import best_device
 from hoi_core.media.video import Video
+from hoi_core.models.families import family_of
 from hoi_core.recipe import STAGES, Recipe
-from hoi_core.render.dit import DitRenderer
 from hoi_core.render.reenact import Swap, reenact
 from hoi_core.render.renderer import Renderer
-from hoi_core.reports.comparison import hole_panel, product_panel, write_side_by_side
 from hoi_core.reports.pages import write_html
+from hoi_core.reports.pictures import hole_panel, product_panel, write_side_by_side
 from hoi_core.store import write_json
 from hoi_core.studio.files import write_clip
 from hoi_core.studio.scene import FPS
@@ -25,15 +25,17 @@ from hoi_core.studio.swaps import StudioSwap, score
 from hoi_core.tables.rows import ProductRow, VideoRow
 from hoi_core.tables.sources import list_videos
 from hoi_core.training.checkpoint import Checkpoint
+from hoi_core.training.export import export_bundle
 from hoi_pipelines.cluster.session import ray_session
 
 log = logging.getLogger(__name__)
 SHOWN = (0, 1, 2)  # the first held-out swaps
 SHOWN_FRAMES = 41
+SCORED = 16  # swaps; fewer after a short training
 
 
 def demo(out: UPath, recipe: Recipe, clips: int, cache: UPath) -> UPath:
-    """Returns the page."""
+    """Runs the demo, and returns its page."""
     began = time.monotonic()
 
     def announce(step: str) -> None:
@@ -64,10 +66,10 @@ def demo(out: UPath, recipe: Recipe, clips: int, cache: UPath) -> UPath:
     announce(f"swapping in products that they never saw, with {bundle.folder}")
     for name, swap in swaps.items():
         _show(swap, bundle, recipe, cache, out / name)
-    renderer = DitRenderer(*bundle.load(recipe, torch.device(best_device())), seed=0)
-    scores = score(renderer)
+    scores = score(bundle, recipe, best_device(), swaps=min(SCORED, math.ceil(clips / 4)))
     write_json(out / "scores.json", asdict(scores))
-    parameters = {str(stage): denoiser.transformer.num_parameters() for stage, denoiser in renderer.denoisers.items()}
+    families = [family_of(recipe, stage) for stage in STAGES]
+    parameters = {str(one.stage): one.build_empty(one.config()).num_parameters() for one in families}
     write_html(out / "index.html", "demo_page.html", folders=list(swaps), scores=scores, parameters=parameters)
     announce(f"PSNR in the hole: {scores.hole:.1f} dB, against {scores.hole_from_condition:.1f} for the photo on grey")
     announce(f"on the product: {scores.product:.1f} dB, and {scores.product_from_other_photo:.1f} with a wrong photo")
@@ -88,7 +90,7 @@ def _show(swap: StudioSwap, bundle: Bundle, recipe: Recipe, cache: UPath, folder
     panels = {
         "source": source,
         "product": product_panel(swap.product, source),
-        "hole": hole_panel(source, swap.holes(swap.layout(recipe))),
+        "hole": hole_panel(source, swap.holes(swap.inputs(recipe).layout)),
         "result (both DiTs)": frames("result.mp4"),
         "draft (no model)": frames("draft.mp4"),
         "truth": np.stack([shot.frame for shot in swap.truth]),

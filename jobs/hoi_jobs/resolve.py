@@ -1,4 +1,4 @@
-"""What the names of recipes and models stand for."""
+"""Resolves the names of recipes and models that users give."""
 
 import json
 import logging
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from upath import UPath
 
+from hoi_core.effects import Affects
 from hoi_core.errors import InputError
 from hoi_core.recipe import Recipe, build_recipe, differences, read_recipe
 from hoi_core.store import locate
@@ -19,36 +20,36 @@ log = logging.getLogger(__name__)
 Name = str | os.PathLike[str] | UPath
 Overrides = Mapping[str, Any] | Sequence[str]  # {"a.b": c} or ["a.b=c"]
 BUILT_IN = {path.stem: path for path in (locate(__file__).parent / "recipes").glob("*.yaml")}
-WITHOUT_A_BUNDLE = {"draft": "small", "vace": "vace"}  # and the recipe of each
-LEARNT: dict[str, Any] = {"fusion": True, "use_keyframe": True, "hole": {"fill"}}
 
 
-def open_recipe(chosen: Name | dict[str, Any], overrides: Overrides = ()) -> Recipe:
-    fields = chosen if isinstance(chosen, dict) else read_recipe(str(chosen), BUILT_IN)
-    return build_recipe(fields, _as_settings(overrides))
+def open_recipe(name: Name | None, overrides: Overrides = (), stored: dict[str, Any] | None = None) -> Recipe:
+    """Opens the named recipe, else the one `stored` with the dataset or bundle at hand, whose behaviour it keeps."""
+    return build_recipe(read_recipe(str(name), BUILT_IN) if name else stored or {}, _as_settings(overrides), stored)
 
 
 def open_model(chosen: Name, recipe: Name | None = None, overrides: Overrides = ()) -> "Renderer":
+    """Opens the renderer that `--model` names."""
     from hoi_core.bundle import Bundle
-    from hoi_core.render.renderer import Renderer
+    from hoi_core.render.renderer import WITHOUT_A_BUNDLE, Renderer
 
     if (name := str(chosen)) in WITHOUT_A_BUNDLE:
-        return Renderer.of(name, open_recipe(recipe or WITHOUT_A_BUNDLE[name], overrides))
+        return Renderer.of(name, open_recipe(recipe or WITHOUT_A_BUNDLE[name][1], overrides))
     if name.startswith("models:"):
         from hoi_pipelines.registry import registered_bundle
 
         bundle = registered_bundle(name)
     else:
         bundle = Bundle.open(locate(name))
-    model = Renderer.of(name, open_recipe(recipe or bundle.recipe.model_dump(), overrides), bundle)
-    if changes := differences(bundle.recipe.model_dump(include=LEARNT), model.recipe.model_dump(include=LEARNT)):
+    renderer = Renderer.of(name, open_recipe(recipe, overrides, bundle.recipe.dump()), bundle)
+    if changes := differences(bundle.recipe.dump(Affects.LAYOUT), renderer.recipe.dump(Affects.LAYOUT)):
         log.warning("%s was not trained for this setting, in which %s", name, "; ".join(changes))
-    return model
+    return renderer
 
 
 def open_baseline(name: Name | None, model_recipe: Recipe, overrides: Overrides) -> "Renderer | UPath | None":
-    """An evaluation's baseline, which shares the model's tracks, judges and workers."""
+    """Opens an evaluation's baseline, which shares the model's tracks, judges and workers."""
     from hoi_core.bundle import MARKER
+    from hoi_core.render.renderer import WITHOUT_A_BUNDLE
 
     if name and (str(name) in WITHOUT_A_BUNDLE or str(name).startswith("models:") or (locate(name) / MARKER).exists()):
         shared = model_recipe.model_dump(mode="json", include={"tracking", "judges", "rendering", "vace"})

@@ -1,49 +1,142 @@
-"""`hoi catalog`: plan, prune, work through what is due, and report."""
+"""`hoi catalog`: plan and prune; track and cut out; render -> encode and join; report."""
 
 import logging
+import math
+import time
+import uuid
 from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any
 
-from hoi_core.catalog.pairs import REVIEW
-from hoi_core.catalog.plan import CatalogPlan, Request
+from hoi_core.catalog.estimate import CatalogEstimate
+from hoi_core.catalog.plan import CatalogPlan, Entry, Request
 from hoi_core.catalog.results import STATUSES, write_results
-from hoi_core.catalog.summary import Tally, counted, reasons
+from hoi_core.catalog.stages import GPU_SECONDS, EncodeStage, RenderItem, RenderStage
+from hoi_core.catalog.summary import Tally, counted, in_words, reasons
+from hoi_core.inputs.stage import InputItem, InputStage
 from hoi_core.lease import lease
-from hoi_pipelines.catalog_rounds import Rounds
-from hoi_pipelines.cluster.session import ray_session
-from hoi_pipelines.cluster.shared_paths import require_shared
+from hoi_core.listing import files_under
+from hoi_core.progress import progress
+from hoi_core.recipe import Recipe
+from hoi_core.render.tasks import chunks_of, segments_of
+from hoi_core.stages import StageWorker
+from hoi_core.tables.pairs import REVIEW
+from hoi_core.tables.rows import VideoRow
+from hoi_pipelines.cluster.pools import rendering_pools
+from hoi_pipelines.executor import Executor, JobStage, open_executor
 from hoi_pipelines.mlflow_runs import CatalogRun
 
 log = logging.getLogger(__name__)
+RESULTS_SECONDS = 300  # between two writes of results.parquet
 
 
 def catalog(request: Request) -> tuple[Tally, list[dict[str, Any]]]:
-    """Also returns the rows of `results.parquet`."""
-    folder = request.folder
+    """Renders the pairs that are due. Returns the counts, and the rows of `results.parquet`."""
+    folder, renderer = request.folder, request.renderer
     with lease(folder.state / "lease", f"another catalog job is writing to {folder.root}"):
         plan = CatalogPlan(request)
         log.info("%s", counted(plan))
         folder.remove_partial_files()
         if request.prune:
-            for name in list(plan.removed):
-                folder.remove(name)
-                del plan.removed[name]
-            folder.remove_work_but(set(plan.entries))
-        tracked, rounds, status = CatalogRun(request.model, folder.root), Rounds(plan), "FAILED"
+            plan.prune()
+        mlflow_run, status = CatalogRun(renderer, folder.root), "FAILED"
         try:
             if due := plan.due()[: request.limit]:
-                with ray_session():
+                with open_executor(renderer.recipe) as executor:
                     files = [url for entry in due for url in (*entry.pair.video.files, *entry.pair.product.files)]
-                    require_shared([folder.root, request.cache], files + request.model.files, request.model.pretrained)
-                    rounds.work_through(due, request.max_gpu_hours)
+                    executor.require_shared([folder.root, request.cache], files + renderer.files, renderer.pretrained)
+                    ready = _prepare_inputs(executor, plan, due)
+                    _render(executor, plan, ready, request.max_gpu_hours)
             status = "FINISHED"
         finally:
             rows = write_results(plan)
-            tracked.finish(status, rows, rounds.finished, rounds.gpu_seconds)
+            mlflow_run.finish(status, rows, plan.rendered, plan.gpu_seconds)
 
     for line in reasons([entry for entry in plan.entries.values() if entry.reason]):
         log.warning("%s", line)
     counts = Counter(row["status"] for row in rows)
     now = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
-    log.info("this run rendered %d pairs; now %s. Review them at %s", len(rounds.finished), now, folder.root / REVIEW)
-    return Tally({name: counts[name] for name in STATUSES}, len(rounds.finished), rounds.gpu_seconds / 3600), rows
+    log.info("this run rendered %d pairs; now %s. Review them at %s", len(plan.rendered), now, folder.root / REVIEW)
+    return Tally({name: counts[name] for name in STATUSES}, len(plan.rendered), plan.gpu_seconds / 3600), rows
+
+
+def on_the_tracking_pool(
+    executor: Executor, recipe: Recipe, make_worker: Callable[[str], StageWorker], items: list[Any]
+) -> list[JobStage]:
+    """One stage of small models, such as SAM or DINOv2. `make_worker` is given their device."""
+    pool = rendering_pools(recipe, False, executor.capacity())["inputs"].at_most(len(items))
+    return [JobStage(partial(make_worker, pool.device), pool)]
+
+
+def _prepare_inputs(executor: Executor, plan: CatalogPlan, due: list[Entry]) -> list[Entry]:
+    """Fills the cache, and returns the entries whose video and product are both in it."""
+    recipe, pairs = plan.renderer.recipe, [entry.pair for entry in due]
+    videos = {pair.video.id: InputItem(pair.video, plan.video_keys[pair.video.id]) for pair in pairs}
+    products = {pair.product.id: InputItem(pair.product, plan.product_keys[pair.product.id]) for pair in pairs}
+    items = [item for item in (*videos.values(), *products.values()) if item.keys and not plan.inputs.has(item.keys)]
+    if items:
+        to_track = sum(isinstance(item.row, VideoRow) for item in items)
+        log.info("tracking %d videos and cutting out %d products", to_track, len(items) - to_track)
+    stage = partial(InputStage, recipe.tracking, plan.inputs.cache.root, plan.folder.state / "candidates")
+    results = executor.run(items, partial(on_the_tracking_pool, executor, recipe, stage), outages_fail_items=True)
+    errors = {item.name: error for ((item, error),) in progress(results, len(items), "tracking and cutting out")}
+    ready = []
+    for entry in due:
+        if error := errors.get(entry.pair.video.label) or errors.get(entry.pair.product.label):
+            entry.reason = error.reason
+        else:
+            ready.append(entry)
+    return ready
+
+
+def _render(executor: Executor, plan: CatalogPlan, ready: list[Entry], gpu_hours: float | None) -> None:
+    """Renders the entries that fit into `gpu_hours`, and notes in the plan how each ended."""
+
+    def stages(items: list[RenderItem]) -> list[JobStage]:
+        pools, shared = (
+            rendering_pools(renderer.recipe, renderer.denoises, executor.capacity()),
+            (renderer, plan.folder),
+        )
+        encode = partial(EncodeStage, *shared, executor.counters, uuid.uuid4().hex)
+        if not renderer.denoises:
+            return [JobStage(encode, pools["encode"].at_most(len(items)))]
+        render = partial(
+            RenderStage, *shared, executor.counters, 3600 * (gpu_hours or math.inf), pools["render"].device
+        )
+        return [JobStage(render, pools["render"].at_most(len(items))), JobStage(encode, pools["encode"])]
+
+    renderer, estimate = plan.renderer, CatalogEstimate(plan)
+    chosen = estimate.within(ready, gpu_hours)
+    for entry in chosen:
+        assert entry.origin
+        entry.origin.flops, entry.reason = estimate.flops(entry.pair), None
+    if renderer.denoises and chosen:
+        log.info("rendering %d pairs: about %s, %s", len(chosen), in_words(estimate.hours(chosen)), estimate.assumption)
+    write_results(plan)
+
+    is_over_budget, saved, work = len(chosen) < len(ready), time.monotonic(), plan.folder.state / "work"
+    items = _render_items(plan, chosen)
+    results = executor.run(items, stages, count_stored=lambda: len(files_under(work)), outages_fail_items=True)
+    for ((item, error),) in progress(results, len(chosen), "rendering pairs"):
+        plan.finish(item.pair, item.record, error.reason if error else None)
+        plan.gpu_seconds = executor.counters.add(GPU_SECONDS, 0)
+        is_over_budget |= item.is_over_budget
+        if time.monotonic() - saved > RESULTS_SECONDS:
+            write_results(plan)
+            saved = time.monotonic()
+    if is_over_budget:
+        log.info("--max-gpu-hours %g is reached; run the command again to go on", gpu_hours)
+
+
+def _render_items(plan: CatalogPlan, entries: list[Entry]) -> Iterator[RenderItem]:
+    """An item for each segment of each pair. Without windows to wait for, each chunk is an item from the start."""
+    segments = cache(lambda keys: segments_of(plan.inputs.cache.summary(keys).boxes))
+    for entry in entries:
+        assert entry.origin
+        spec = plan.spec(entry.pair)
+        for segment in segments(spec.video):
+            for frames in (
+                [segment] if plan.renderer.denoises else chunks_of(segment, plan.renderer.recipe.rendering.chunk)
+            ):
+                yield RenderItem(entry.pair.name, spec, entry.origin, frames)

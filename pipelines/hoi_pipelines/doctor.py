@@ -16,7 +16,8 @@ from hoi_core.machine import Machine, describe_machine, installed_versions
 from hoi_core.models.access import Wanted, obstacles_to, unreachable
 from hoi_core.recipe import STAGES, Recipe
 from hoi_core.store import home, require_folder
-from hoi_pipelines.cluster.nodes import ask, can_grow, node_ids, slots, worker_resources
+from hoi_pipelines.cluster.nodes import ask, node_ids, slots, worker_resources
+from hoi_pipelines.cluster.ray_internals import can_grow
 from hoi_pipelines.cluster.session import is_embedded, ray_session
 from hoi_pipelines.cluster.shared_paths import REMEDY, on_the_drivers_disk, troubles_by_node
 from hoi_pipelines.mlflow_runs import connect, tracking_uri
@@ -53,7 +54,7 @@ def diagnose(recipe: Recipe, storage: list[UPath]) -> Iterator[Check]:
 
 
 def _check_cluster(recipe: Recipe, storage: list[UPath]) -> Iterator[Check]:
-    answers = ask(ids := node_ids(), _look_around)
+    answers = ask(ids := node_ids(), _describe_node)
     nodes = {name: answer for name, answer in answers.items() if isinstance(answer, _Node)}
     where = "embedded in this process" if is_embedded() else f"a cluster of {len(answers)}"
     yield Check("ray", "ok", f"{ray.__version__}, {where}")
@@ -73,7 +74,7 @@ def _check_cluster(recipe: Recipe, storage: list[UPath]) -> Iterator[Check]:
         yield Check("storage", "warn", "none was checked", "name the jobs' folder with --storage URL")
 
 
-def _look_around() -> _Node:
+def _describe_node() -> _Node:
     here = ray.get_runtime_context().get_node_id()
     offered = next(node["Resources"].get("GPU", 0) for node in ray.nodes() if node["NodeID"] == here)
     try:
@@ -166,7 +167,7 @@ def _check_storage(ids: dict[str, str], folder: UPath) -> Iterator[Check]:
 
 
 def _check_mlflow() -> Check:
-    """With a run and an artifact, since a server may well answer and not store them."""
+    """Logs a run and an artifact, since a server may well answer and not store them."""
     try:
         with patch.dict(os.environ, IMPATIENT):
             client, experiment = connect()
@@ -187,10 +188,10 @@ def _without_passwords(text: str) -> str:
 
 
 def _grouped(findings: Mapping[str, Finding | None]) -> Iterator[tuple[Finding, str]]:
-    """Each finding once, with the nodes that have it."""
+    """Yields each finding once, with the nodes that have it."""
     names = defaultdict(list)
     for name, finding in findings.items():
         if finding:
             names[finding].append(name)
     for finding, (first, *others) in names.items():
-        yield finding, first + f" and {len(others)} more" * bool(others)
+        yield finding, f"{first} and {len(others)} more" if others else first

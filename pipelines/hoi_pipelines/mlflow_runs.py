@@ -21,7 +21,6 @@ from mlflow.exceptions import MlflowException
 from upath import UPath
 
 import hoi_core
-from hoi_core.catalog.pairs import RESULTS
 from hoi_core.catalog.results import CHECKS, STATUSES
 from hoi_core.evaluation.report import PAGE, SCORES, SUMMARY, Findings
 from hoi_core.media.mp4 import write_mp4
@@ -29,6 +28,7 @@ from hoi_core.media.video import Timeline
 from hoi_core.recipe import Recipe, Stage
 from hoi_core.render.renderer import Renderer
 from hoi_core.store import copy_file, home, locate
+from hoi_core.tables.pairs import RESULTS
 from hoi_core.training.trainer import Report
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def connect() -> tuple[Any, str]:
 
 
 def survives_an_outage(send: Callable[..., None]) -> Callable[..., None]:
-    """A tracking server that is down must not end a week of training."""
+    """Logs and swallows MLflow's errors: a tracking server that is down must not end a week of training."""
 
     @wraps(send)
     def tolerant(*arguments: Any) -> None:
@@ -80,7 +80,7 @@ class Run:
 
     @classmethod
     def find(cls, run_id: str) -> "Run | None":
-        """None if this MLflow has never heard of it, as when a driver with its own SQLite file is replaced."""
+        """Opens a run; None if this MLflow lacks it, as when a driver with its own SQLite file is replaced."""
         try:
             return cls(run_id)
         except MlflowException as error:
@@ -120,7 +120,7 @@ class Run:
 
 
 def _flat(fields: dict[str, Any], stage: Stage, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The other stage is left out: it has its own run."""
+    """Flattens a recipe into dotted names. The other stage is left out: it has its own run."""
     for name, value in fields.items():
         if not isinstance(value, dict):
             yield prefix + name, value
@@ -138,7 +138,7 @@ def code_version() -> str:
 
 
 class _BatchRun:
-    """Runs on one folder share the tag that is named after their kind."""
+    """The run of a catalog or an evaluation. Those on one folder share a tag that is named after their kind."""
 
     def __init__(self, kind: str, out: UPath, recipe: Recipe, params: dict[str, str]) -> None:
         self._client, experiment = connect()
@@ -164,7 +164,7 @@ class CatalogRun(_BatchRun):
 
     @survives_an_outage
     def finish(self, status: str, rows: list[dict[str, Any]], rendered: list[str], gpu_seconds: float) -> None:
-        """Counts are of the whole catalog; scores are of the pairs that this run `rendered`."""
+        """Logs the whole catalog's counts, and the scores of the pairs that this run `rendered`."""
         outputs = {f"{name}.mp4" for name in rendered}
         own = [row for row in rows if row.get("output") in outputs]
         counts = Counter(row["status"] for row in rows)
@@ -189,14 +189,14 @@ class EvaluationRun(_BatchRun):
 
     @survives_an_outage
     def finish(self, findings: Findings | None) -> None:
-        """The model's metrics are named `self/psnr`, and the others' `self/baseline/psnr`."""
+        """Logs the model's metrics as `self/psnr`, and the others' as `self/baseline/psnr`."""
         if not findings:
             self._end("FAILED", {}, [])
             return
-        figures: dict[str, float] = {"not_scored": len(findings.troubles)}
+        figures: dict[str, float] = {"not_scored": len(findings.errors)}
         for line in findings.lines:
             for role, figure in line.figures.items():
-                name = f"{line.task}/{f'{role}/' * (role != 'model')}{line.metric.name}"
+                name = "/".join(part for part in (line.task, role, line.metric.name) if part != "model")
                 ends = {f"{name}.{end}": value for end in ("low", "high") if (value := asdict(figure)[end]) is not None}
                 figures |= {name: figure.mean} | ends
         if missing := sorted({line.metric.name for line in findings.lines if line.missing}):

@@ -2,28 +2,26 @@
 
 import logging
 import time
-import uuid
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from dataclasses import replace
+from functools import partial
 
 from upath import UPath
 
+from hoi_core.dataset.encoding import encoding_of, reusable_encodings
 from hoi_core.dataset.manifest import Manifest
-from hoi_core.dataset.shards import Dataset, encoding_of, stored_shards
+from hoi_core.dataset.shards import Dataset, stored_shards
 from hoi_core.errors import MOST_REASONS_PRINTED, RunFailed
-from hoi_core.preparation.cut import CutStage
-from hoi_core.preparation.encode import LatentStage
-from hoi_core.preparation.items import Item, rejoined
+from hoi_core.preparation.items import Item, has_all_parts, rejoined
 from hoi_core.preparation.ledger import Ledger
 from hoi_core.preparation.selection import check_splits, select
-from hoi_core.preparation.stage import Workspace
-from hoi_core.preparation.track import TrackStage
+from hoi_core.preparation.stages import CutStage, LatentStage, TrackStage, Workspace
 from hoi_core.progress import progress
 from hoi_core.recipe import STAGES, Recipe
 from hoi_core.reports.dataset_page import write_dataset_page
 from hoi_core.tables.rows import VideoRow
-from hoi_pipelines.cluster.pools import plan_pools
-from hoi_pipelines.cluster.session import ray_session
+from hoi_pipelines.cluster.pools import preparation_pools
+from hoi_pipelines.executor import JobStage, open_executor
 
 log = logging.getLogger(__name__)
 LEDGER_SECONDS = 300
@@ -38,7 +36,9 @@ def prepare(rows: list[VideoRow], recipe: Recipe, root: UPath, cache: UPath) -> 
     items = list(ledger.known.values())
     if new := [row for row in rows if row.id not in ledger.known]:
         log.info("%d clips, %d of them new or changed", len(rows), len(new))
-        _work_through(new, workspace, ledger, items)
+        _run_stages(
+            new, replace(workspace, reusable=reusable_encodings(root, recipe, workspace.encoding)), ledger, items
+        )
 
     manifest = select(items, workspace)
     _print_reasons(manifest)
@@ -61,49 +61,34 @@ def _refusal(manifest: Manifest) -> str | None:
     return None
 
 
-def _work_through(rows: list[VideoRow], workspace: Workspace, ledger: Ledger, finished: list[Item]) -> None:
-    """Adds an item for each row to `finished`."""
-    # Ray takes seconds to import, and many reruns need none.
-    from hoi_pipelines.cluster.nodes import can_grow, live_nodes
-    from hoi_pipelines.cluster.shared_paths import require_shared
-    from hoi_pipelines.parcels import stream
-    from hoi_pipelines.streaming import TRIES
+def _run_stages(rows: list[VideoRow], workspace: Workspace, ledger: Ledger, finished: list[Item]) -> None:
+    """Adds an item for each row to `finished`, and keeps the ledger up to date."""
 
-    waiting, run, saved = {row.id: row for row in rows}, uuid.uuid4().hex, time.monotonic()
-    with ray_session():
-        models = [*workspace.recipe.tracking.models, *(base.model for base in workspace.recipe.bases(STAGES))]
-        require_shared([workspace.root, workspace.cache], [url for row in rows for url in row.files], models)
-        for round_ in range(1 + TRIES + workspace.recipe.cluster.restarts):
-            if round_:
-                log.warning("a worker was lost: another round for %d clips", len(waiting))
-            sizes = [ledger.size_of(row) for row in waiting.values()]
-            parts = len(waiting) + int(sum(sizes) / BYTES_A_PART)
-            useful = {"cut": len(waiting), "track": parts, "encode": parts}
-            pools = plan_pools(workspace.recipe, useful, live_nodes(), can_grow)
-            stages = [(CutStage, pools["cut"]), (TrackStage, pools["track"]), (LatentStage, pools["encode"])]
-            results = stream([Item(row=row) for row in waiting.values()], sizes, stages, workspace, run)
-            for item in progress(_whole_rows(results), len(waiting), "preparing clips"):
-                finished.append(item)
-                del waiting[item.row.id]
+    def stages(items: list[Item]) -> list[JobStage]:
+        parts = len(items) + int(sum(item.size for item in items) / BYTES_A_PART)
+        pools = preparation_pools(recipe, {"cut": len(items), "track": parts, "encode": parts}, executor.capacity())
+        return [
+            JobStage(partial(CutStage, workspace), pools["cut"]),
+            JobStage(partial(TrackStage, workspace, pools["track"].device), pools["track"]),
+            JobStage(partial(LatentStage, workspace, pools["encode"].device), pools["encode"]),
+        ]
+
+    recipe, saved = workspace.recipe, time.monotonic()
+    with open_executor(recipe) as executor:
+        models = [*recipe.tracking.models, *(base.model for base in recipe.bases(STAGES))]
+        executor.require_shared([workspace.root, workspace.cache], [url for row in rows for url in row.files], models)
+        items = [Item(row=row, size=ledger.size_of(row)) for row in rows]
+        try:
+            for results in progress(executor.run(items, stages, has_all_parts), len(items), "preparing clips"):
+                finished.append(rejoined(results))
                 if time.monotonic() - saved > LEDGER_SECONDS:
                     ledger.save(finished)
                     saved = time.monotonic()
+        finally:
             ledger.save(finished)
-            if not waiting:
-                break
-    if waiting:
-        raise RunFailed(f"workers keep dying, and {len(waiting)} clips are not done (the others are kept for a rerun)")
-    if lost := {part.shard for item in finished for part in item.open_parts} - stored_shards(workspace.root):
+    shards = {key for item in finished for part in item.open_parts for key in part.shards}
+    if lost := shards - stored_shards(workspace.root):
         raise RunFailed(f"{len(lost)} shards are not in {workspace.root}: every node must see the same store")
-
-
-def _whole_rows(items: Iterable[Item]) -> Iterator[Item]:
-    waiting = defaultdict(list)
-    for item in items:
-        waiting[item.row.id].append(item)
-        if whole := rejoined(waiting[item.row.id]):
-            del waiting[item.row.id]
-            yield whole
 
 
 def _print_reasons(manifest: Manifest) -> None:

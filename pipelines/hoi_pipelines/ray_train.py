@@ -25,7 +25,7 @@ from hoi_pipelines.mlflow_runs import Run
 
 
 def fit(job: TrainingJob, queue: Queue) -> None:
-    """Ends by sending what went wrong, or an empty text."""
+    """Runs one job on Ray Train. Its last message to the queue is what went wrong, or an empty text."""
     cluster, is_local = job.recipe.cluster, isinstance(job.folder, Path)
     try:
         TorchTrainer(
@@ -116,7 +116,7 @@ def supervise(jobs: list[tuple[TrainingJob, Run]]) -> None:
 
 
 def _stop(tasks: list[Any]) -> None:
-    """Gently first, since only then does Ray Train give the workers' resources back."""
+    """Cancels the jobs: gently first, since only then does Ray Train give the workers' resources back."""
     for task in tasks:
         ray.cancel(task, recursive=False)
     for task in ray.wait(tasks, num_returns=len(tasks), timeout=STOP_SECONDS)[1]:
@@ -126,11 +126,6 @@ def _stop(tasks: list[Any]) -> None:
 def _log(job: TrainingJob, run: Run, report: trainer.Report) -> None:
     shown = ("loss", "validation_loss", "tokens_per_second", "mfu")
     if figures := [f"{name.replace('_', ' ')} {report.metrics[name]:.4g}" for name in shown if name in report.metrics]:
-        log.info(
-            "%s: step %d of %d, %s",
-            job.stage,
-            report.step,
-            job.recipe.model_of(job.stage).training.steps,
-            ", ".join(figures),
-        )
+        steps = job.recipe.model_of(job.stage).training.steps
+        log.info("%s: step %d of %d, %s", job.stage, report.step, steps, ", ".join(figures))
     run.log(report)

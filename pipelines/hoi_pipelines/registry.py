@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def split_model_name(name: str) -> tuple[str, str]:
-    """`NAME[@ALIAS]`, checked before the work whose result it names."""
+    """Splits and checks `NAME[@ALIAS]`."""
     match = re.fullmatch(r"([\w.-]+)(?:@([A-Za-z0-9_-]+))?", name)
     if not match or re.fullmatch(r"latest|v\d+", match[2] or "", re.IGNORECASE):
         raise InputError(
@@ -30,7 +30,7 @@ def split_model_name(name: str) -> tuple[str, str]:
 
 
 def register_bundle(bundle: Bundle, name_and_alias: str) -> tuple[str, str]:
-    """Returns its `models:/` addresses, by alias and by version. A local bundle is uploaded, for other machines."""
+    """Registers a bundle, uploading a local one. Returns its `models:/` addresses, by alias and by version."""
     name, alias = split_model_name(name_and_alias)
     client, experiment = connect()
     tags = {f"{stage}.{key}": str(value) for stage, origin in bundle.stages.items() for key, value in origin.items()}
@@ -54,7 +54,7 @@ def register_bundle(bundle: Bundle, name_and_alias: str) -> tuple[str, str]:
 
 
 def registered_bundle(address: str) -> Bundle:
-    """`models:/name@alias` or `models:/name/version`, resolved once."""
+    """Opens `models:/name@alias` or `models:/name/version`. An alias is resolved once."""
     match = re.fullmatch(r"models:/([^@/]+)(?:@(.+)|/(\d+))", address)
     if not match:
         raise InputError(f"{address} is neither models:/name@alias nor models:/name/version")

@@ -14,21 +14,21 @@ from ray import serve
 from ray.exceptions import RayActorError, RayError
 from ray.serve.exceptions import RayServeException
 
-from hoi_core.errors import InputError, RunFailed, last_line
+from hoi_core.errors import InputError, RunFailed, TaskError, last_line
 from hoi_core.lease import lease
 from hoi_core.render.plan import RenderSpec
 from hoi_core.render.renderer import Renderer
-from hoi_core.render.steps import WindowTask
+from hoi_core.render.tasks import WindowTask
 from hoi_core.service.api import build_api
 from hoi_core.service.jobs import open_store
 from hoi_core.service.manager import JobManager
 from hoi_core.service.scheduler import WorkerLost, Workers
 from hoi_core.service.semaphore import PrioritySemaphore
 from hoi_core.service.settings import Settings
-from hoi_core.service.workers import EncodeWorker, RenderWorker, TrackWorker, Trouble
+from hoi_core.service.workers import EncodeWorker, RenderWorker, TrackWorker
 from hoi_core.store import fingerprint
-from hoi_pipelines.cluster.nodes import can_grow, live_nodes
-from hoi_pipelines.cluster.pools import Pool, rendering_pools
+from hoi_pipelines.cluster.nodes import live_capacity
+from hoi_pipelines.cluster.pools import Capacity, Pool, rendering_pools
 from hoi_pipelines.cluster.ray_internals import delete_without_waiting, listen_on_this_node_only, serve_address
 from hoi_pipelines.cluster.session import is_embedded, ray_session
 from hoi_pipelines.cluster.shared_paths import require_shared
@@ -41,14 +41,14 @@ PATIENCE = {"health_check_timeout_s": 300, "graceful_shutdown_timeout_s": 600, "
 
 
 def run_service(model: Renderer, settings: Settings, host: str, port: int, announce: Callable[[str], None]) -> None:
-    """Until it is interrupted."""
+    """Runs the service until it is interrupted."""
     name = f"hoi-{fingerprint(str(settings.store))[:8]}"
     with _sole_use(settings):
         _check_address(host, port)
         with ray_session():
             logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
             _check_paths(model, settings)
-            pools = rendering_pools(model.recipe, model.denoises, live_nodes(), can_grow, is_service=True)
+            pools = rendering_pools(model.recipe, model.denoises, live_capacity(), is_service=True)
             http = {"host": host, "port": port}
             serve.start(proxy_location="HeadOnly", http_options=http, logging_config=QUIET)
             if (live := serve_address()) != f"{host}:{port}":
@@ -70,9 +70,9 @@ def run_service(model: Renderer, settings: Settings, host: str, port: int, annou
 
 
 def unattended_application(model: Renderer, settings: Settings) -> Any:
-    """For a cluster that runs it with no command beside it. Workers may join later, so the recipe sizes the pools."""
+    """Builds the application for a RayService. Workers may join later, so the recipe sizes the pools."""
     _check_paths(model, settings)
-    pools = rendering_pools(model.recipe, model.denoises, [], lambda: True, is_service=True)
+    pools = rendering_pools(model.recipe, model.denoises, Capacity([], lambda: True), is_service=True)
     return application(model, settings, pools, takes_the_store=True)
 
 
@@ -92,7 +92,7 @@ def application(model: Renderer, settings: Settings, pools: dict[str, Pool], tak
     wish = model.recipe.rendering
 
     def deployed(name: str, replica: type, pool: Pool, slots: int, idle: int, *arguments: Any) -> Any:
-        # Half full is the target, so the replicas double for as long as their gate keeps them full.
+        # Half full is the target, so the replicas double for as long as the scheduler keeps them full.
         scaling = {
             "min_replicas": min(idle, pool.count),
             "max_replicas": pool.count,
@@ -101,7 +101,7 @@ def application(model: Renderer, settings: Settings, pools: dict[str, Pool], tak
         return serve.deployment(
             replica,
             name=name,
-            ray_actor_options={"num_cpus": pool.share.cpus, "num_gpus": pool.share.gpus},
+            ray_actor_options={"num_cpus": pool.cpus, "num_gpus": pool.gpus},
             max_ongoing_requests=slots,
             autoscaling_config=scaling | {"initial_replicas": 1, "upscale_delay_s": 10, "downscale_delay_s": 600},
             **PATIENCE,
@@ -109,8 +109,8 @@ def application(model: Renderer, settings: Settings, pools: dict[str, Pool], tak
 
     inputs, render, encode = pools["inputs"], pools.get("render"), pools["encode"]
     handles = (
-        deployed("Tracker", TrackReplica, inputs, TRACKING_THREADS, 1, settings, inputs.share.device),
-        render and deployed("Renderer", RenderReplica, render, wish.batch, wish.idle_workers, render.share.device),
+        deployed("Tracker", TrackReplica, inputs, TRACKING_THREADS, 1, settings, inputs.device),
+        render and deployed("Renderer", RenderReplica, render, wish.batch, wish.idle_workers, render.device),
         deployed("Encoder", EncodeReplica, encode, 1, 1, settings),
     )
     counts = {"render": render.count if render else 1, "encode": encode.count}
@@ -132,12 +132,14 @@ class Api:
         tracker, renderer, encoder = handles
         methods = ((tracker, "prepare"), (renderer, "render"), (encoder, "encode"), (encoder, "finish"))
         prepare, render, encode, finish = (partial(_call, handle, method) for handle, method in methods)
-        self._slots_each = {"render": model.recipe.rendering.batch, "encode": 1}
-        self._gates = {task: PrioritySemaphore(slots * most_replicas[task]) for task, slots in self._slots_each.items()}
-        self._fit_gates({})
+        self._slots_a_replica = {"render": model.recipe.rendering.batch, "encode": 1}
+        self._slots = {
+            task: PrioritySemaphore(slots * most_replicas[task]) for task, slots in self._slots_a_replica.items()
+        }
+        self._resize_slots({})
         # Tracking is not cut into tasks, so one of its threads is kept for short videos.
-        gates = self._gates | {"prepare": PrioritySemaphore(TRACKING_THREADS, kept_for_previews=1)}
-        self._api = build_api(JobManager(settings, Workers(prepare, render, encode, finish, gates)), model)
+        slots = self._slots | {"prepare": PrioritySemaphore(TRACKING_THREADS, kept_for_previews=1)}
+        self._api = build_api(JobManager(settings, Workers(prepare, render, encode, finish, slots)), model)
         self._watch = asyncio.create_task(self._watch_replicas(serve.get_replica_context().app_name))
 
     def __del__(self) -> None:
@@ -151,11 +153,13 @@ class Api:
             await asyncio.sleep(2)
             with suppress(KeyError, RayError):  # the controller is restarting
                 deployments = (await asyncio.to_thread(serve.status)).applications[name].deployments
-                self._fit_gates({kind: status.replica_states.get("RUNNING", 0) for kind, status in deployments.items()})
+                self._resize_slots(
+                    {kind: status.replica_states.get("RUNNING", 0) for kind, status in deployments.items()}
+                )
 
-    def _fit_gates(self, running: dict[str, int]) -> None:
+    def _resize_slots(self, running: dict[str, int]) -> None:
         for task, deployment in (("render", "Renderer"), ("encode", "Encoder")):
-            self._gates[task].resize(self._slots_each[task] * max(running.get(deployment, 0), 1))
+            self._slots[task].resize(self._slots_a_replica[task] * max(running.get(deployment, 0), 1))
 
 
 async def _call(handle: Any, method: str, *arguments: Any) -> Any:
@@ -164,43 +168,43 @@ async def _call(handle: Any, method: str, *arguments: Any) -> Any:
     except RayActorError as error:
         raise WorkerLost from error
     except (RayError, RayServeException) as error:
-        return Trouble(f"Ray Serve: {last_line(error)}", may_pass=True)
+        return TaskError("retryable", f"Ray Serve: {last_line(error)}")
 
 
 class TrackReplica:
     def __init__(self, model: Renderer, settings: Settings, device: str) -> None:
         listen_on_this_node_only()
-        self._preparer = TrackWorker(model, settings, device)
+        self._worker = TrackWorker(model, settings, device)
 
     async def prepare(self, *arguments: Any) -> Any:
-        return await asyncio.to_thread(self._preparer.prepare, *arguments)
+        return await asyncio.to_thread(self._worker.prepare, *arguments)
 
 
 class RenderReplica:
     def __init__(self, model: Renderer, device: str) -> None:
         listen_on_this_node_only()
-        self._painter = RenderWorker(model, device)
+        self._worker = RenderWorker(model, device)
         self._render.set_max_batch_size(model.recipe.rendering.batch)
 
-    async def render(self, order: RenderSpec, step: WindowTask) -> Trouble | None:
-        trouble: Trouble | None = await self._render((order, step))
-        return trouble
+    async def render(self, spec: RenderSpec, task: WindowTask) -> TaskError | None:
+        error: TaskError | None = await self._render((spec, task))
+        return error
 
     @serve.batch(max_batch_size=1, batch_wait_timeout_s=0.05)
     async def _render(self, batch: list[tuple[RenderSpec, WindowTask]]) -> Any:
-        return await asyncio.to_thread(self._painter.render, batch)
+        return await asyncio.to_thread(self._worker.render, batch)
 
 
 class EncodeReplica:
     def __init__(self, model: Renderer, settings: Settings) -> None:
         listen_on_this_node_only()
-        self._finisher = EncodeWorker(model, settings)
+        self._worker = EncodeWorker(model, settings)
 
     async def encode(self, *arguments: Any) -> Any:
-        return await asyncio.to_thread(self._finisher.encode, *arguments)
+        return await asyncio.to_thread(self._worker.encode, *arguments)
 
     async def finish(self, *arguments: Any) -> Any:
-        return await asyncio.to_thread(self._finisher.finish, *arguments)
+        return await asyncio.to_thread(self._worker.finish, *arguments)
 
 
 def _check_address(host: str, port: int) -> None:

@@ -1,4 +1,4 @@
-"""`hoi train`: the checks before a GPU is booked, and each stage's pin and MLflow run."""
+"""`hoi train`: the checks before a GPU is booked, and each stage's run config and MLflow run."""
 
 import logging
 from contextlib import ExitStack
@@ -7,12 +7,14 @@ import ray
 from upath import UPath
 
 from hoi_core.bundle import MARKER, Bundle
-from hoi_core.dataset.shards import Dataset, latest_version, manifest_path
+from hoi_core.dataset.manifest import latest_version, manifest_path
+from hoi_core.dataset.shards import Dataset
 from hoi_core.errors import InputError
 from hoi_core.lease import lease
-from hoi_core.models.architecture import config_of
+from hoi_core.models.families import family_of
+from hoi_core.models.family import PROMPTS
 from hoi_core.recipe import Recipe, Stage
-from hoi_core.training.checkpoint import PROMPTS, Checkpoint
+from hoi_core.training.checkpoint import Checkpoint
 from hoi_core.training.job import (
     TrainingJob,
     check_run_config,
@@ -56,21 +58,20 @@ def train(root: UPath, run: UPath, recipe: Recipe, stages: tuple[Stage, ...], in
 
 
 def _checked_dataset(root: UPath, folder: UPath, recipe: Recipe, stage: Stage, init: UPath | None) -> Dataset:
-    """The version that the stage is pinned to, or the latest for a new run."""
-    if run_config := read_run_config(folder):
-        check_run_config(folder, run_config, stage, recipe, init)
-        if not manifest_path(root, run_config["dataset_version"]).exists():
-            raise InputError(
-                f"{folder} was started on dataset version {run_config['dataset_version']}, which {root} lacks"
-            )
-    dataset = Dataset(root, run_config["dataset_version"] if run_config else None)
-    if run_config and dataset.version != latest_version(root):
+    """Opens the version that the stage is pinned to, or the latest for a new run, and checks it against the recipe."""
+    if pinned := read_run_config(folder):
+        check_run_config(folder, pinned, stage, recipe, init)
+        if not manifest_path(root, pinned["dataset_version"]).exists():
+            raise InputError(f"{folder} was started on dataset version {pinned['dataset_version']}, which {root} lacks")
+    dataset = Dataset(root, pinned["dataset_version"] if pinned else None)
+    if pinned and dataset.version != latest_version(root):
         log.warning("%s: the dataset has changed, but this run keeps the old one; another --out takes the new", stage)
-    dataset.check_encoded_for(recipe)
+    dataset.check_encoded_for(recipe, stage)
     if not (samples := dataset.samples("train")):
         raise InputError(f"dataset {root} has no clip in the train split")
     buckets = {sample.bucket for sample in (*samples, *dataset.samples("validation"))}
-    check_ulysses(stage, recipe, config_of(stage, recipe), buckets)
+    family = family_of(recipe, stage)
+    check_ulysses(family, family.config(), buckets)
     return dataset
 
 
@@ -83,7 +84,7 @@ def _is_finished(folder: UPath, recipe: Recipe, stage: Stage) -> bool:
 
 
 def _announce(stage: Stage, recipe: Recipe, dataset: Dataset) -> None:
-    """What a user should know before the hours are spent."""
+    """Logs what a user should know before the hours are spent."""
     if rejected := len(dataset.manifest.rejected):
         log.warning("%s: the dataset has %d clips, and left out %d", stage, len(dataset.manifest.clips), rejected)
     if (busy := busy_share(recipe.model_of(stage).training.batch, recipe.cluster)) < 1:
@@ -95,8 +96,8 @@ def _announce(stage: Stage, recipe: Recipe, dataset: Dataset) -> None:
 def _start(
     stage: Stage, recipe: Recipe, dataset: Dataset, folder: UPath, init: UPath | None
 ) -> tuple[TrainingJob, Run]:
-    run_config = read_run_config(folder)
-    if not (run_config and (folder / PROMPTS).exists()):
+    pinned = read_run_config(folder)
+    if not (pinned and (folder / PROMPTS).exists()):
         if recipe.model_of(stage).base:  # on a worker's node, which has the memory and keeps the download
             task = ray.remote(prepare_origin).options(num_gpus=int(recipe.cluster.gpu))
             try:
@@ -106,10 +107,10 @@ def _start(
         else:
             prepare_origin(stage, recipe, init, folder)
     tags = {"dataset": str(dataset.root), "dataset_fingerprint": dataset.version, "folder": str(folder)}
-    run = Run.find(run_config["run_id"]) if run_config else None
-    if run_config and not run:
-        log.warning("%s: this MLflow has no run %s, so a new one continues it", stage, run_config["run_id"])
-        tags["continues"] = run_config["run_id"]
+    run = Run.find(pinned["run_id"]) if pinned else None
+    if pinned and not run:
+        log.warning("%s: this MLflow has no run %s, so a new one continues it", stage, pinned["run_id"])
+        tags["continues"] = pinned["run_id"]
     run = run or Run.create(f"{folder.parent.name}/{stage}", stage, recipe, tags)
     job = TrainingJob(stage, recipe, dataset.root, dataset.version, folder, init, run.id)
     write_run_config(job)

@@ -77,7 +77,7 @@ def catalog(
     cache: Url | None = None,
 ) -> Catalogued:
     """Puts every product in every video. A rerun does what changed."""
-    from hoi_core.catalog.pairs import RESULTS, STATE, list_pairs
+    from hoi_core.tables.pairs import RESULTS, STATE, list_pairs
     from hoi_core.tables.sources import list_products, list_videos
 
     root = output_folder(out)
@@ -129,7 +129,7 @@ def evaluate(
     videos = videos if pairs and task != "self" else held_out(videos)
     photos = list_products(locate(products), root) if products else []
     table = read_table(locate(pairs), TruePair) if pairs else None
-    tasks: list[EvalTask] = [task] if task else ["cross"] if table else list(TASKS[: 1 + bool(photos)])
+    tasks: list[EvalTask] = [task] if task else ["cross"] if table else list(TASKS) if photos else ["self"]
     cases = list_cases(videos, photos, table, tasks, root)
     from hoi_core.render.renderer import Renderer
 
@@ -160,7 +160,7 @@ def evaluate(
 
     found = evaluate(Evaluation(cases, methods, shared, root, output_folder(cache or root / STATE / "cache"), frames))
     text = "\n".join(found.as_text())
-    result = Evaluated(str(root / PAGE), list(found.summary()), found.objections, len(found.troubles), text)
+    result = Evaluated(str(root / PAGE), list(found.summary()), found.objections, len(found.errors), text)
     if not any("model" in one.cards for one in found.scored):
         raise JobFailed("no video could be scored", result)
     if found.objections:

@@ -111,8 +111,9 @@ class Diagnosis(Result):
     checks: list[dict[str, str]]  # topic, verdict, finding and remedy
 
     def lines(self) -> list[str]:
-        return [
-            "{verdict:5}{topic:9}{finding}".format(**check)
-            + f"\n{'':14}remedy: {check['remedy']}" * bool(check["remedy"])
-            for check in self.checks
-        ]
+        lines = []
+        for check in self.checks:
+            lines.append("{verdict:5}{topic:9}{finding}".format(**check))
+            if check["remedy"]:
+                lines.append(f"{'':14}remedy: {check['remedy']}")
+        return lines

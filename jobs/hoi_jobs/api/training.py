@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
+from hoi_core.dataset.manifest import latest_version, read_manifest
 from hoi_core.errors import InputError
 from hoi_core.recipe import STAGES, Stage
 from hoi_core.store import locate
@@ -20,7 +21,9 @@ def prepare(
     """Turns recordings into a training set, or brings one up to date."""
     from hoi_core.tables.sources import list_videos
 
-    chosen, root = open_recipe(recipe or "small", overrides), output_folder(out)
+    root = output_folder(out)
+    stored = read_manifest(root, latest_version(root)).recipe if (root / "dataset.json").exists() else None
+    chosen = open_recipe(recipe or "small", overrides, stored)
     tracks, rows = output_folder(cache or root / "cache"), list_videos(locate(clips))
     from hoi_pipelines.prepare import prepare
 
@@ -44,10 +47,9 @@ def train(
 ) -> Trained:
     """Trains the DiTs, or resumes their training. With both stages it also exports `out/bundle`."""
     from hoi_core.bundle import Bundle
-    from hoi_core.dataset.shards import Dataset
 
     root, run = locate(dataset), output_folder(out)
-    chosen = open_recipe(recipe or Dataset(root).manifest.recipe, overrides)
+    chosen = open_recipe(recipe, overrides, read_manifest(root, latest_version(root)).recipe)
     if register and stage != "both":
         raise InputError("--register needs a bundle: train both stages, or give it to hoi export")
     _check_registration(register)
@@ -71,13 +73,13 @@ def export(
     overrides: Overrides = (),
 ) -> Trained:
     """Joins two checkpoints, or two runs' latest, into a bundle."""
-    from hoi_core.bundle import export_bundle
     from hoi_core.training.checkpoint import Checkpoint
+    from hoi_core.training.export import export_bundle
 
     _check_registration(register)
     places = zip(STAGES, (keyframe, video), strict=True)
     checkpoints = {stage: Checkpoint.find(locate(url), stage) for stage, url in places}
-    bundle = export_bundle(checkpoints, output_folder(out), lambda fields: open_recipe(recipe or fields, overrides))
+    bundle = export_bundle(checkpoints, output_folder(out), lambda fields: open_recipe(recipe, overrides, fields))
     if not register:
         return Trained(str(bundle.folder))
     from hoi_pipelines.registry import register_bundle
@@ -100,10 +102,14 @@ def plan(
     from hoi_core.training.estimate import TrainingEstimate
 
     prepared = Dataset(locate(dataset)) if dataset else None
-    chosen = open_recipe(recipe or (prepared.manifest.recipe if prepared else "wan14b"), overrides)
-    forecast = TrainingEstimate(chosen, STAGES if stage == "both" else (stage,), prepared, pairs, mfu)
-    stages = {str(name): asdict(needs) for name, needs in forecast.stages.items()}
-    return Planned(forecast.buckets.total(), forecast.dataset_bytes, stages, "\n".join(forecast.in_words()))
+    chosen = (
+        open_recipe(recipe, overrides, prepared.manifest.recipe)
+        if prepared
+        else open_recipe(recipe or "wan14b", overrides)
+    )
+    estimate = TrainingEstimate(chosen, STAGES if stage == "both" else (stage,), prepared, pairs, mfu)
+    stages = {str(name): asdict(needs) for name, needs in estimate.stages.items()}
+    return Planned(estimate.buckets.total(), estimate.dataset_bytes, stages, "\n".join(estimate.in_words()))
 
 
 def _check_registration(register: str | None) -> None:

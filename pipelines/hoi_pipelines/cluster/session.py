@@ -46,7 +46,7 @@ def cluster_address() -> str | None:
 
 
 def is_embedded() -> bool:
-    """False too where a program has connected to Ray by itself."""
+    """Whether jobs start their own Ray. They do not where a program has connected to Ray by itself."""
     return _configured_in_time and not cluster_address()
 
 
@@ -62,7 +62,7 @@ def configure() -> None:
 
 @contextmanager
 def ray_session() -> Iterator[None]:
-    """Ray for the length of the block. A connection that is already open is used and left open."""
+    """Connects to Ray for the block. A connection that is already open is used and left open."""
     import ray
 
     if ray.is_initialized():
@@ -122,7 +122,7 @@ def _start_embedded() -> None:
 
 @contextmanager
 def _stderr_only_on_failure() -> Iterator[None]:
-    """Ray's C++ core announces its log level there."""
+    """Holds back standard error, where Ray's C++ core announces its log level."""
     with tempfile.TemporaryFile() as held, os.fdopen(os.dup(2), "wb") as stderr:
         os.dup2(held.fileno(), 2)
         try:

@@ -14,7 +14,8 @@ from upath import UPath
 from hoi_core.errors import InputError, last_line, reason_of
 from hoi_core.machine import JOB_UPLOADS
 from hoi_core.store import locate, nearest_existing
-from hoi_pipelines.cluster.nodes import ask, can_grow, is_on_one_machine, node_ids
+from hoi_pipelines.cluster.nodes import ask, is_on_one_machine, node_ids
+from hoi_pipelines.cluster.ray_internals import can_grow
 from hoi_pipelines.cluster.session import is_embedded
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ def require_shared(
     pretrained: Iterable[str] = (),
     worker: dict[str, int] | None = None,
 ) -> None:
-    """Every node with room for a `worker` must write to `folders`, and read what the driver can of the rest."""
+    """Checks that every node with room for a `worker` can write to `folders`, and read the rest as the driver does."""
     if is_embedded():
         return
     nodes, folders, data = node_ids(worker), list(dict.fromkeys(folders)), _sizes(files)
@@ -53,7 +54,7 @@ def troubles_by_node(
 
 @contextmanager
 def marked(folder: UPath) -> Iterator[UPath]:
-    """A file that only those who share `folder` can see. No folder is made for it."""
+    """Writes a probe file that only nodes that share `folder` can see. No folder is made for it."""
     if isinstance(folder, Path):
         folder = nearest_existing(folder)
     mark = folder / f".{uuid.uuid4().hex}.partial"
@@ -87,7 +88,7 @@ def _first_trouble(marks: dict[str, str], sizes: dict[str, int | None]) -> str |
 
 
 def _sizes(urls: Iterable[str]) -> dict[str, int | None]:
-    """Of every file on a disk, and of one in each bucket. What the driver cannot open fails as an item, later."""
+    """The size of every file on a disk, and of one in each bucket. What cannot be opened fails as an item, later."""
     found: dict[object, tuple[str, int | None]] = {}
     for url in dict.fromkeys(urls):
         with suppress(InputError, OSError, ValueError):
@@ -105,7 +106,7 @@ def _size(url: str) -> int | None:
 
 
 def on_the_drivers_disk(nodes: dict[str, str], paths: list[UPath]) -> str | None:
-    """For when there is no other node to ask, since an autoscaler has yet to add them."""
+    """Names a path on the driver's own disk, if an autoscaler has yet to add the nodes that could be asked."""
     if set(nodes.values()) - {ray.get_runtime_context().get_node_id()} or is_on_one_machine():
         return None
     local = (path for path in paths if isinstance(path, Path) and JOB_UPLOADS not in str(path))

@@ -21,9 +21,7 @@ LONGEST_NAME = 200  # bytes
 @dataclass(frozen=True)
 class Pair:
     video: VideoRow
-    product: ProductRow
-    scale: float
-    rotate: float
+    product: ProductRow  # with the pair's own scale and rotation
     seed: int
     extra: dict[str, str]
 
@@ -34,7 +32,7 @@ class Pair:
 
 
 def list_pairs(videos: list[VideoRow], products: list[ProductRow], table: Sequence[PairRow] | None) -> list[Pair]:
-    """Without a table, product by product, so that a run that stops early has finished whole products."""
+    """Lists the table's pairs, else all. Those go product by product, so that a short run finishes whole products."""
     _check_names("video", (row.id for row in videos))
     _check_names("product", (row.id for row in products))
     if table is None:
@@ -45,15 +43,16 @@ def list_pairs(videos: list[VideoRow], products: list[ProductRow], table: Sequen
             if name not in known:
                 raise InputError(f"the table of pairs names the {what} {name!r}, which is not among the {what}s' ids")
         product = product_of[row.product]
-        scale, rotate = row.scale or product.scale, product.rotate if row.rotate is None else row.rotate
+        if placing := row.model_dump(include={"scale", "rotate"}, exclude_none=True):
+            product = product.model_copy(update=placing)
         seed = seed_from(row.video, row.product) % 2**31 if row.seed is None else row.seed
-        pairs.append(Pair(video_of[row.video], product, scale, rotate, seed, row.extra))
+        pairs.append(Pair(video_of[row.video], product, seed, row.extra))
     return pairs
 
 
 @cache
 def file_name(name: str) -> str:
-    """One path component for an id: the id itself, but for percent-escapes. No two ids get the same."""
+    """Percent-escapes an id into one path component. No two ids get the same."""
     safe = UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", name)
     safe = re.sub(r"[\udc80-\udcff]", lambda match: quote(match[0], errors="surrogateescape"), safe)  # not UTF-8
     if safe.lower() in (STATE, RESULTS, REVIEW):

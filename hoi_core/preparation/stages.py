@@ -1,0 +1,205 @@
+"""The stages of `hoi prepare`: cut a recording into parts, track the held object, and encode training pairs."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from itertools import pairwise
+
+import numpy as np
+import torch
+from upath import UPath
+
+from hoi_core.dataset.encoding import Encoding, stage_encoding
+from hoi_core.dataset.pairs import TrainingClip, draw_pairs, encode_pair
+from hoi_core.dataset.shards import describe_shard, shard_path, thumbnail_path, write_shard
+from hoi_core.errors import TaskError, reading_input
+from hoi_core.layout.hole import Keep
+from hoi_core.layout.product import Product
+from hoi_core.listing import remembered_digest
+from hoi_core.media.clean_clips import CleanClip, write_clean_clip
+from hoi_core.media.shots import find_cuts, shots_of, split_frames
+from hoi_core.media.video import Video
+from hoi_core.models.conditioning import Conditioner
+from hoi_core.models.families import family_of
+from hoi_core.preparation.duplicates import signature_of
+from hoi_core.preparation.filters import usable_runs
+from hoi_core.preparation.items import Item, Part, Problem, Scan
+from hoi_core.recipe import STAGES, Recipe, Stage
+from hoi_core.reports.pictures import write_thumbnail
+from hoi_core.store import fingerprint, locate, read_json, seed_from, write_json
+from hoi_core.tracking.boxes import fit_boxes
+from hoi_core.tracking.reference import clearest_frame, cut_reference
+from hoi_core.tracking.target import Target
+from hoi_core.tracking.track import Track, track_path
+from hoi_core.tracking.tracker import Tracker
+
+SCAN_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Workspace:
+    recipe: Recipe
+    encoding: Encoding
+    root: UPath
+    cache: UPath
+    reusable: dict[Stage, list[Encoding]] = field(default_factory=dict)  # see `reusable_encodings`
+
+    def clean_path(self, key: str) -> UPath:
+        return self.cache / "clips" / f"{key}.clip"  # an MP4, named so that no listing takes it for a recording
+
+    def stored_clean(self, key: str) -> UPath:
+        if not (path := self.clean_path(key)).exists():
+            raise FileNotFoundError(f"{path} is gone: every node must see the same cache, until the run ends")
+        return path
+
+
+class ClipStage(ABC):
+    """Fills in its own fields of an item, skipping what is stored already."""
+
+    def __init__(self, workspace: Workspace, device: str = "cpu") -> None:
+        self.workspace, self.recipe, self.device = workspace, workspace.recipe, device
+
+    @abstractmethod
+    def work(self, item: Item) -> None: ...
+
+    def hand_on(self, item: Item) -> list[Item]:
+        return item.apart()
+
+    def __call__(self, item: Item) -> list[Item]:
+        if item.open_parts or not item.parts:
+            self.work(item)
+        return self.hand_on(item)
+
+
+class CutStage(ClipStage):
+    """Finds a clip's shots and stores them in parts, as clean clips. It needs only a CPU."""
+
+    def work(self, item: Item) -> None:
+        row, path, video = item.row, locate(item.row.video), None
+        Target.of(item.row)  # refuses a row that says two things
+        with reading_input():
+            item.source = remembered_digest(path, "video", self.workspace.cache)
+        key = fingerprint(item.source, row.start, row.end)
+        scan_path = self.workspace.cache / "scans" / f"{key}.json"
+        if scan_path.exists():
+            scan = Scan(**read_json(scan_path, "scan", SCAN_VERSION))
+        else:
+            video = Video(path, row.start, row.end)
+            size = {"width": video.width, "height": video.height}
+            scan = Scan(frames=len(video), fps=video.timeline.fps, cuts=find_cuts(video), **size)
+            write_json(scan_path, {"version": SCAN_VERSION, **scan.model_dump()})
+
+        parts = [part for shot in shots_of(scan.frames, scan.cuts) for part in self._parts(shot, scan.fps, key)]
+        paths = {part.frames: self.workspace.clean_path(part.clean) for part in parts if not part.problem}
+        if missing := [frames for frames, clean in paths.items() if not clean.exists()]:
+            for span, frames in split_frames((video or Video(path, row.start, row.end)).frames(), missing):
+                write_clean_clip(frames, len(span), scan.fps, paths[span])
+        item.scan, item.parts = scan, parts
+
+    def hand_on(self, item: Item) -> list[Item]:
+        return [item] if item.is_prompted else item.apart()
+
+    def _parts(self, shot: range, fps: float, key: str) -> list[Part]:
+        window = self.recipe.views.window
+        if len(shot) < window:
+            problem = Problem(
+                kind="too short", reason=f"a shot of {len(shot)} frames is less than a window of {window}"
+            )
+            return [Part(first=shot.start, stop=shot.stop, problem=problem)]
+        count = min(math.ceil(len(shot) / (self.recipe.clips.longest * fps)), len(shot) // window)
+        edges = np.linspace(shot.start, shot.stop, count + 1).round().astype(int).tolist()
+        return [Part(first=first, stop=stop, clean=fingerprint(key, first, stop)) for first, stop in pairwise(edges)]
+
+
+class TrackStage(ClipStage):
+    def work(self, item: Item) -> None:
+        """Tracks a prompted row on its source, so that `reenact` shares the track.
+
+        Without one each part is searched by itself, since a presenter takes up one product after another.
+        """
+        assert item.scan
+        row, target, cache = item.row, Target.of(item.row), self.workspace.cache
+        if item.is_prompted:
+            content, span, cuts = item.source, (row.start, row.end), item.scan.cuts
+        else:
+            content, span, cuts = item.parts[0].clean, (0, None), ()
+        with reading_input():
+            key = self._tracker.key(content, *span, target)
+        if not track_path(cache, key).exists():
+            path = locate(row.video) if item.is_prompted else self.workspace.stored_clean(content)
+            self._tracker.follow(Video(path, *span), target, key, cuts)
+            item.was_tracked = True
+        findings = Track.load(cache, key, range(1)).notes.findings if target.needs_detector else []
+        if findings and not findings[0].held:
+            raise TaskError("no held object", findings[0].why_none(row.text))
+        for part in item.open_parts:
+            part.track, part.doubtful = key, any(finding.is_doubtful for finding in findings)
+
+    @cached_property
+    def _tracker(self) -> Tracker:
+        return Tracker(self.recipe.tracking, self.workspace.cache, torch.device(self.device))
+
+
+class LatentStage(ClipStage):
+    """Lays out a part's training pairs, and encodes those DiTs' latents that are not stored yet."""
+
+    _loaded: Conditioner | None = None
+
+    def work(self, item: Item) -> None:
+        (part,) = item.parts
+        track = Track.load(self.workspace.cache, part.track, part.frames if item.is_prompted else None)
+        runs = usable_runs(track.masks, self.recipe, is_given=bool(item.row.mask))
+        content = (part.track, part.clean, [(run.start, run.stop) for run in runs], self.recipe.seed)
+        shards = {stage: self._stored_shard(stage, content) for stage in STAGES}
+        if missing := tuple(stage for stage in STAGES if not shards[stage]):
+            encoding = self.workspace.encoding
+            key = fingerprint(
+                content, encoding if missing == STAGES else stage_encoding(missing[0], self.recipe, encoding)
+            )
+            self._write(
+                key, missing, CleanClip(self.workspace.stored_clean(part.clean)), track, runs, seed_from(content)
+            )
+            shards, item.was_encoded = shards | dict.fromkeys(missing, key), True
+        part.shard, part.keyframe_shard = (
+            shards["video"],
+            None if len(set(shards.values())) == 1 else shards["keyframe"],
+        )
+        part.buckets, part.signature = describe_shard(shard_path(self.workspace.root, part.shard))
+
+    def _stored_shard(self, stage: Stage, content: object) -> str:
+        """The key of a shard that has these latents of `stage`, alone or beside the other stage's; else empty."""
+        workspace = self.workspace
+        alone = stage_encoding(stage, self.recipe, workspace.encoding)
+        keys = (fingerprint(content, one) for one in (workspace.encoding, alone, *workspace.reusable.get(stage, ())))
+        return next((key for key in keys if shard_path(workspace.root, key).exists()), "")
+
+    def _write(
+        self, shard: str, stages: tuple[Stage, ...], clean: CleanClip, track: Track, runs: list[range], seed: int
+    ) -> None:
+        masks, usable = track.masks, np.zeros(len(track.masks), bool)
+        usable[np.concatenate(runs)] = True
+        boxes = fit_boxes(
+            (mask & use for mask, use in zip(masks, usable, strict=True)), track.notes.fps, [run.start for run in runs]
+        )
+
+        @lru_cache(maxsize=4)
+        def reference(index: int) -> Product:
+            return cut_reference(clean[index], masks[index], boxes.smoothed[index])
+
+        keep = Keep(track.faces) if self.recipe.hole.keep_faces else None
+        clip = TrainingClip(
+            masks[0].shape, boxes, keep, clean.read, lambda window: reference(clearest_frame(boxes, window))
+        )
+        shown = next(draw_pairs(clip, self.recipe, seed))
+        index = shown.frames[len(shown.frames) // 2]
+        picture = thumbnail_path(self.workspace.root, shard)
+        write_thumbnail(picture, clean[index], masks[index], boxes.smoothed[index], shown.layout, shown.view, index)
+        pairs = (encode_pair(clip, draw, self._conditioner(stages)) for draw in draw_pairs(clip, self.recipe, seed))
+        write_shard(shard_path(self.workspace.root, shard), pairs, stages, signature_of(clean, masks))
+
+    def _conditioner(self, stages: tuple[Stage, ...]) -> Conditioner:
+        if not self._loaded or tuple(self._loaded.families) != stages:
+            folders = {stage: family_of(self.recipe, stage).fetch_encoders() for stage in stages}
+            self._loaded = Conditioner(self.recipe, folders, torch.device(self.device))
+        return self._loaded
