@@ -17,7 +17,7 @@ from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
 from ray.serve.schema import ServeDeploySchema
 from ruamel.yaml import YAML
 
-from hoi_core.models.architecture import config_of
+from hoi_core.models.families import family_of
 from hoi_core.recipe import STAGES
 from hoi_core.training.job import check_ulysses
 from hoi_core.training.sampler import busy_share
@@ -94,7 +94,8 @@ def test_training_keeps_every_gpu_busy(resources):
     assert recipe.cluster.workers == group["replicas"] * limits["nvidia.com/gpu"]
     assert recipe.cluster.cpus * limits["nvidia.com/gpu"] <= limits["cpu"]
     for stage in STAGES:
-        check_ulysses(stage, recipe, config_of(stage, recipe), set(recipe.views.buckets))
+        family = family_of(recipe, stage)
+        check_ulysses(family, family.config(), set(recipe.views.buckets))
         assert busy_share(recipe.model_of(stage).training.batch, recipe.cluster) == 1
 
 

@@ -34,7 +34,7 @@ def true_frames(swap):
 
 def checked(swap, frames, dino=None):
     masks = [shot.product for shot in swap.source]
-    checker = Checker(swap.layout(RECIPE), fit_boxes(masks, FPS).cover, masks, dino)
+    checker = Checker(swap.inputs(RECIPE).layout, fit_boxes(masks, FPS).cover, masks, dino)
     for index, (shot, frame) in enumerate(zip(swap.source, frames, strict=True)):
         checker.see(index, shot.frame, frame)
     checker.look_closely(8, frames[8])

@@ -8,13 +8,14 @@ import s3fs
 
 import support
 from factories import write_photo
-from hoi_core.dataset.shards import Dataset, encoding_of
+from hoi_core.dataset.encoding import encoding_of
+from hoi_core.dataset.shards import Dataset
 from hoi_core.errors import InputError
 from hoi_core.lease import lease
 from hoi_core.listing import sizes_under
 from hoi_core.media.video import Video
 from hoi_core.preparation.ledger import Ledger
-from hoi_core.preparation.stage import Workspace
+from hoi_core.preparation.stages import Workspace
 from hoi_core.studio.products import make_product
 from hoi_core.tables.sources import list_videos
 from support import QUICK, as_flags, recipe_of, run_stages

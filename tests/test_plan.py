@@ -5,11 +5,11 @@ import re
 import pyarrow.parquet as pq
 import pytest
 
-from hoi_core.models.architecture import config_of
+from hoi_core.models.families import family_of
 from hoi_core.recipe import STAGES
 from hoi_core.training.checkpoint import Checkpoint
-from hoi_core.training.cost import step_flops, trace_memory
-from hoi_core.training.estimate import COMFORTABLE_GIB, GIB
+from hoi_core.training.engine import step_flops
+from hoi_core.training.estimate import COMFORTABLE_GIB, GIB, trace_memory
 from hoi_jobs.cli import main
 from ranks import job_for, losses_of
 from support import QUICK, as_flags, prepare_here, recipe_of
@@ -29,7 +29,8 @@ PARAMETERS = {
 @pytest.mark.parametrize("name", ["paper", "wan14b", "wan14b-apache", "wan1.3b"])
 def test_a_step_has_the_base_models_parameters_and_fits_an_h100(name, stage):
     recipe = recipe_of(name)
-    trace = trace_memory(stage, recipe, config_of(stage, recipe))
+    family = family_of(recipe, stage)
+    trace = trace_memory(family, family.config())
     print(f"{name} {stage}: {trace.peak_bytes / GIB:.1f} GiB")
     assert trace.parameters == PARAMETERS[recipe.model_of(stage).base.model]
     # Weights, gradients and Adam's two moments alone take 16 bytes a parameter.
@@ -38,10 +39,10 @@ def test_a_step_has_the_base_models_parameters_and_fits_an_h100(name, stage):
 
 @pytest.mark.full
 def test_the_flop_count_includes_attention():
-    recipe = recipe_of("wan14b", "video.training.batch=1")
+    family = family_of(recipe_of("wan14b", "video.training.batch=1"), "video")
     tokens, width, layers = 21 * 30 * 52, 5120, 40
     per_token = 2 * width * (6 * width + 2 * 13824) + 4 * width * (tokens + 512 + 257)
-    flops = step_flops("video", recipe, config_of("video", recipe), (832, 480))
+    flops = step_flops(family, family.config(), (832, 480))
     assert flops == pytest.approx(3 * layers * tokens * per_token, rel=0.02)
 
 

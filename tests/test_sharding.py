@@ -2,19 +2,21 @@
 
 import signal
 from functools import cache, partial
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load
 
-from hoi_core.bundle import export_bundle
+from hoi_core.bundle import load_denoiser
 from hoi_core.errors import InputError
-from hoi_core.models.architecture import config_of, transformer_class
-from hoi_core.models.denoisers import make_denoiser
-from hoi_core.models.flow import flow_loss
+from hoi_core.models.families import family_of
+from hoi_core.models.family import PROMPTS
+from hoi_core.models.flow import Denoiser, flow_loss
 from hoi_core.recipe import STAGES
 from hoi_core.store import locate, seed_from
-from hoi_core.training.checkpoint import PROMPTS, Checkpoint
+from hoi_core.training.checkpoint import Checkpoint
+from hoi_core.training.export import export_bundle
 from hoi_core.training.job import check_ulysses
 from hoi_core.training.sampler import BucketSampler
 from hoi_core.training.trainer import learning_rate
@@ -72,10 +74,9 @@ def plain(make_job):
     def train(stage, name="wan14b"):
         job, dataset = make_job(stage, name=name), make_job.dataset
         model, losses = job.recipe.model_of(stage), {}
-        transformer = transformer_class(stage).from_pretrained(model.base.model, subfolder="transformer")
-        denoiser = make_denoiser(
-            stage, job.recipe, transformer, load((job.folder / PROMPTS).read_bytes()), torch.float32
-        )
+        family = family_of(job.recipe, stage)
+        transformer = family.transformer_class().from_pretrained(model.base.model, subfolder="transformer")
+        denoiser = Denoiser(family, transformer, load((job.folder / PROMPTS).read_bytes()), torch.float32)
         optimizer = torch.optim.AdamW(
             transformer.parameters(), betas=(0.9, 0.95), weight_decay=model.training.weight_decay
         )
@@ -156,9 +157,9 @@ def test_muon_learns_the_same_under_any_sharding(clips, folder, cluster):
 
 
 def test_ulysses_refuses_counts_that_do_not_divide(make_job):
-    recipe = make_job("keyframe", ULYSSES).recipe
+    family = family_of(make_job("keyframe", ULYSSES).recipe, "keyframe")
     with pytest.raises(InputError, match="2 does not divide the keyframe DiT's 15 tokens in bucket 48x48"):
-        check_ulysses("keyframe", recipe, config_of("keyframe", recipe), {(32, 32), (48, 48)})
+        check_ulysses(family, family.config(), {(32, 32), (48, 48)})
 
 
 @pytest.mark.parametrize(
@@ -229,7 +230,11 @@ def exported(trained, folder, cluster, *overrides):
     for stage in STAGES:
         jobs[stage], metrics[stage] = trained(stage, cluster, *overrides)
     bundle = export_bundle({stage: Checkpoint.latest(job.folder) for stage, job in jobs.items()}, folder)
-    return jobs, metrics, bundle.load(bundle.recipe, torch.device("cpu"))[1]
+    denoisers = {
+        stage: load_denoiser(family_of(bundle.recipe, stage), Path(bundle.folder, stage), torch.device("cpu"))
+        for stage in STAGES
+    }
+    return jobs, metrics, denoisers
 
 
 def validation_loss(denoiser, dataset, stage):

@@ -1,10 +1,9 @@
 """Prepare, train, export, register and reenact through the command, on one embedded Ray and a real MLflow."""
 
 import json
-import os
 import threading
 from contextlib import suppress
-from unittest.mock import Mock, patch
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -26,7 +25,7 @@ from hoi_jobs.cli import main
 from hoi_pipelines.mlflow_runs import connect
 from hoi_pipelines.registry import registered_bundle
 from nodes import wait_for
-from support import QUICK, as_flags, for_both, on_tiny_hub, recipe_of
+from support import QUICK, as_flags, executor, for_both, on_tiny_hub, recipe_of
 
 pytestmark = pytest.mark.usefixtures("one_ray")
 SETTINGS = as_flags([*QUICK, "cluster.peak_tflops=0.1"])
@@ -43,7 +42,7 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def dataset(root, clips):
-    with patch.dict(os.environ, HOI_EXECUTOR="local"):
+    with executor("local"):
         hoi("prepare", clips, "--out", root / "dataset", *SETTINGS)
     return root / "dataset"
 
