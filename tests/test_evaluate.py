@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from PIL import ImageOps
 
 from factories import pixels_of
 from hoi_core.media.video import Video
@@ -43,7 +44,7 @@ def root(tmp_path_factory):
         swap = StudioSwap(number, FRAMES, 256, 192)
         write_clip(swap.source, root / str(number), "fingers")
         write_clip(swap.truth, root / str(number) / "truth", "hand")
-        swap.product.image.save(str(root / str(number) / "photo.png"))
+        ImageOps.expand(swap.product.image, 2).save(str(root / str(number) / "photo.png"))  # so that it needs no SAM
         for method in ("true", "wrong"):
             (root / method / name).mkdir(parents=True)
         (root / str(number) / "truth" / "video.mp4").copy(root / "true" / name / f"p{number}.mp4")
