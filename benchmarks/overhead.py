@@ -80,9 +80,9 @@ def catalog(folder, bundle, out):
     items = []
     for name, entry in plan.entries.items():
         spec = plan.spec(entry.pair)
-        plan.inputs.prepare_video(entry.pair.video, spec.video, locate(folder / "candidates.png"))
-        plan.inputs.prepare_product(entry.pair.product, spec.product)
-        (segment,) = segments_of(plan.inputs.cache.summary(spec.video).boxes)
+        plan.preparer.prepare_video(entry.pair.video, spec.video, locate(folder / "candidates.png"))
+        plan.preparer.prepare_product(entry.pair.product, spec.product)
+        (segment,) = segments_of(plan.preparer.cache.summary(spec.video).boxes)
         items.append(RenderItem(name, spec, entry.origin, segment))
     command = partial(hoi, "catalog", table, photos, "--model", bundle, "--out", out, "--cache", tracks)
     return partial(plain_loop, partial(catalog_stages, bundle, locate(out)), items), command, "*/*.mp4"

@@ -45,6 +45,7 @@ class TaskError(Exception):
     def __init__(self, kind: str, reason: str) -> None:
         super().__init__(kind, reason)
         self.kind, self.reason, self.retryable = kind, reason, kind == "retryable"
+        self.position = 0  # of the stage that raised it, in its job's list
 
     def __str__(self) -> str:
         return self.reason

@@ -15,8 +15,8 @@ class WorkItem(Protocol):
         """Its share of a batch: light items travel together, to share the executor's overhead."""
         return 1
 
-    def checkpoint(self) -> Hashable:
-        """Which part this is, and how far it has come. A worker's deaths count against it only while this stays."""
+    def attempt_key(self) -> Hashable:
+        """Tells parts of one name apart. Workers' deaths count against an item only while its key stays the same."""
         return None
 
 
@@ -36,3 +36,6 @@ class Counters:
         if total:
             self._totals[key] = total
         return total
+
+    def get(self, key: Hashable) -> float:
+        return self.add(key, 0)

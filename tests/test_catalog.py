@@ -170,6 +170,19 @@ def test_a_chunk_is_encoded_before_the_later_windows_of_its_shot_are_denoised(fo
     assert chunks_stored == [0, 0, 0, 1, 1, 2]
 
 
+def test_an_interrupted_catalog_logs_its_gpu_hours_and_a_rerun_only_joins(root, bundle, monkeypatch):
+    (root / "products.csv").write_text("id,image\nnew,green.png")
+    with monkeypatch.context() as patch:
+        patch.setattr("hoi_core.catalog.stages.join_chunks", Mock(side_effect=KeyboardInterrupt))
+        catalog(root, bundle, "--limit", 1, status=130)
+    client, experiment = connect()
+    (run,) = client.search_runs([experiment], f"tags.catalog = '{root / 'out'}'")
+    assert (run.info.status, run.data.metrics["gpu_hours"] > 0) == ("FAILED", True)
+    monkeypatch.setattr(WindowWorker, "run", Mock(side_effect=AssertionError))
+    monkeypatch.setattr("hoi_core.render.chunks.write_mp4", Mock(side_effect=AssertionError))
+    assert catalog(root, bundle, "--limit", 1, status=0)["cuts", "new"]["frames"] == 21
+
+
 def test_a_pair_that_was_finished_by_a_worker_that_then_failed_is_not_made_again(root, bundle, monkeypatch):
     (root / "products.csv").write_text("id,image\nnew,green.png")
     monkeypatch.setattr("hoi_pipelines.executor.LONGEST_BACKOFF", 0)

@@ -74,6 +74,16 @@ def test_workers_that_only_fail_stop_the_job_before_they_take_the_queue():
     assert calls.total() == 7
 
 
+def test_one_failing_gpu_stage_stops_the_job_as_soon_among_many_cpu_workers_that_reject_files():
+    items, calls = [InputItem(ProductRow(id=str(number), image="")) for number in range(99)], Counter()
+    rejects = partial(failing, {item.row.id: [InputError("damaged")] for item in items[::2]}, Counter())
+    breaks = partial(failing, {item.row.id: [MemoryError()] for item in items}, calls)
+    stages = [JobStage(lambda: rejects, Pool(8, 1)), JobStage(lambda: breaks, Pool(1, 1))]
+    with pytest.raises(RunFailed, match="keep failing"):
+        list(Executor(restarts=0).run(items, lambda _: stages))
+    assert calls.total() == 7
+
+
 def test_lost_results_end_the_job_unless_work_is_still_being_stored():
     calls = Counter()
 

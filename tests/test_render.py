@@ -1,5 +1,7 @@
 """Render plans and their generators, on studio swaps whose true result is known."""
 
+import gc
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +17,7 @@ from hoi_core.metrics.pixels import psnr
 from hoi_core.recipe import Paste, build_recipe
 from hoi_core.render.dit import KeyframeGenerator, VideoGenerator
 from hoi_core.render.draft import DraftGenerator
-from hoi_core.render.finish import finish
+from hoi_core.render.finish import finish_frame
 from hoi_core.render.plan import RenderPlan
 from hoi_core.render.renderer import Renderer
 from hoi_core.render.tasks import ChunkTask, WindowTask
@@ -81,7 +83,10 @@ def test_a_cut_gets_a_new_key_frame_and_boxes_of_its_own(dits, monkeypatch):
 
 
 def test_each_window_opens_with_the_last_finished_frame(dits, monkeypatch):
-    inputs, shown = StudioSwap(0, 9, 160, 120).inputs(RECIPE), first_frames_shown_to(dits.renderer.windows, monkeypatch)
+    inputs, shown = (
+        StudioSwap(0, 9, 160, 120).inputs(RECIPE),
+        first_frames_shown_to(dits.generators["video"], monkeypatch),
+    )
     result, windows = render_frames(dits, inputs), chain_windows(range(9), 5)
     views = plan_views(inputs.layout.holes.bounds, windows, (120, 160), RECIPE.views)
     for window, view, first_frame in zip(windows, views, shown, strict=True):
@@ -107,7 +112,7 @@ def test_a_window_does_not_depend_on_its_batch(bundle, folder, monkeypatch):
     swaps = [StudioSwap(number, 5, 96, 72).inputs(recipe) for number in range(3)]
     alone = [render_frames(worker, inputs, seed) for seed, inputs in enumerate(swaps)]
 
-    generator, generate = worker.renderer.windows, worker.renderer.windows.generate
+    generator, generate = worker.generators["video"], worker.generators["video"].generate
     monkeypatch.setattr(generator, "generate", lambda conds, seeds: sizes.append(len(conds)) or generate(conds, seeds))
     plans = [RenderPlan(worker.renderer, inputs, seed, folder / str(seed)) for seed, inputs in enumerate(swaps)]
     for position in range(2):
@@ -140,8 +145,9 @@ def test_any_key_frame_generator_combines_with_any_window_generator(bundle, hub,
     for keyframes, first_frame in first_frames.items():
         for windows in (VideoGenerator(recipe, opened), VaceGenerator(recipe), DraftGenerator(recipe)):
             renderer, is_drawn = Renderer("", windows, keyframes), isinstance(windows, DraftGenerator)
-            shown = [] if is_drawn else first_frames_shown_to(windows, monkeypatch)
-            result = render_frames(WindowWorker(renderer, "cpu"), inputs)
+            worker = WindowWorker(renderer, "cpu")
+            shown = [] if is_drawn else first_frames_shown_to(worker.generators["video"], monkeypatch)
+            result = render_frames(worker, inputs)
             assert np.array_equal(result[0], first_frame)
             assert np.array_equal(result[1:], drafted[1:]) == is_drawn
             if not is_drawn:
@@ -158,7 +164,7 @@ def test_finishing_restores_the_label_and_the_wall_but_neither_covers_fingers_no
     layout = replace(swap.inputs(RECIPE).layout, boxes=swap.scene.boxes(swap.product))
     view = View(0, 0, 384, 288, (128, 96))
     plain, fine = (
-        finish(source.frame, view.crop(truth.frame), view, layout, 0, way) for way in (Paste(), RECIPE.paste)
+        finish_frame(source.frame, view.crop(truth.frame), view, layout, 0, way) for way in (Paste(), RECIPE.paste)
     )
 
     def gain(where):
@@ -170,6 +176,14 @@ def test_finishing_restores_the_label_and_the_wall_but_neither_covers_fingers_no
     assert psnr(fine, truth.frame, dilate(truth.fingers & truth.hand & source.fingers, -3)) > 22
     assert psnr(fine, truth.frame, dilate(source.product & ~truth.product, -1) & ~truth.hand) > 25
     assert np.array_equal(fine[hole == 0], source.frame[hole == 0])
+
+
+def test_weights_are_freed_with_their_worker(dits):
+    worker = WindowWorker(dits.renderer, "cpu")
+    transformer = weakref.ref(worker.generators["video"].denoiser.transformer)
+    del worker
+    gc.collect()
+    assert transformer() is None
 
 
 def test_the_seed_decides_the_result(dits):

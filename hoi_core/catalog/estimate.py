@@ -106,7 +106,7 @@ class CatalogEstimate:
 
     def _find_summary(self, video_id: str) -> TrackSummary | float:
         """The video's track; without one, the most FLOPs that it could take."""
-        row, keys, inputs = self._plan.videos[video_id], self._plan.video_keys[video_id], self._plan.inputs
+        row, keys, inputs = self._plan.videos[video_id], self._plan.video_keys[video_id], self._plan.preparer
         if inputs.cache.summary_path(keys).exists():
             return inputs.cache.summary(keys)
         if track_path(inputs.cache.root, keys.track).exists():
@@ -119,8 +119,8 @@ class CatalogEstimate:
 
     def _find_aspect(self, product_id: str) -> float:
         row, keys = self._plan.products[product_id], self._plan.product_keys[product_id]
-        if self._plan.inputs.has(keys):
-            return self._plan.inputs.cache.aspect(keys)
+        if self._plan.preparer.has(keys):
+            return self._plan.preparer.cache.aspect(keys)
         with suppress(InputError):
             photo = locate(row.image)
             if (row.mask or may_be_transparent(photo)) and (outlined := given_outline(read_photo(photo), row)):

@@ -52,14 +52,13 @@ class CatalogPlan:
     def __init__(self, request: Request) -> None:
         pairs, renderer, folder = request.pairs, request.renderer, request.folder
         self.renderer, self.folder, self._refresh = renderer, folder, request.refresh
-        self.inputs = InputPreparer(renderer.recipe.tracking, request.cache)
+        self.preparer = InputPreparer(renderer.recipe.tracking, request.cache)
         self.rendered: list[str] = []  # by this run
-        self.gpu_seconds = 0.0
         self.videos, self.products = {p.video.id: p.video for p in pairs}, {p.product.id: p.product for p in pairs}
         self.video_keys, self._unread_videos = _keys_of(
-            self.videos, lambda row: self.inputs.keys_of_video(row, renderer.needs_fingers, request.frames)
+            self.videos, lambda row: self.preparer.keys_of_video(row, renderer.needs_fingers, request.frames)
         )
-        self.product_keys, self._unread_products = _keys_of(self.products, self.inputs.keys_of_product)
+        self.product_keys, self._unread_products = _keys_of(self.products, self.preparer.keys_of_product)
         self._records, self._sizes, self._failures = folder.records(), folder.sizes(), folder.failures()
         self.entries = {pair.name: self._entry(pair) for pair in pairs}
         self.removed = {name: record for name, record in self._records.items() if name not in self.entries}
@@ -74,9 +73,9 @@ class CatalogPlan:
 
     def spec(self, pair: Pair) -> RenderSpec:
         keys, work = (self.video_keys[pair.video.id], self.product_keys[pair.product.id]), self.folder.work(pair.name)
-        return RenderSpec.of(self.renderer, keys, pair.product, pair.seed, self.inputs.cache.root, work)
+        return RenderSpec.of(self.renderer, keys, pair.product, pair.seed, self.preparer.cache.root, work)
 
-    def finish(self, name: str, record: Record | None, reason: str | None) -> None:
+    def settle(self, name: str, record: Record | None, reason: str | None) -> None:
         """Notes how a pair ended: with a result, with a reason for its failure, or still pending."""
         entry = self.entries[name]
         entry.reason = reason
@@ -102,12 +101,11 @@ class CatalogPlan:
         video, product = self.video_keys.get(pair.video.id), self.product_keys.get(pair.product.id)
         if not video or not product:
             return None
+        row = pair.product
         return Provenance(
             video_id=pair.video.id,
             product_id=pair.product.id,
-            inputs_hash=fingerprint(
-                video.identity, product.identity, pair.product.scale, pair.product.rotate, pair.seed
-            ),
+            inputs_hash=fingerprint(video.identity, product.identity, row.scale, row.rotate, pair.seed),
             video_sha256=video.content,
             image_sha256=product.content,
             seed=pair.seed,

@@ -95,6 +95,5 @@ def _write_page(plan: CatalogPlan, rows: list[dict[str, Any]]) -> None:
     ]
     counts = Counter(row["status"] for row in rows)
     values = {"rows": shown, "counts": counts, "flagged": sum(bool(row.get("flags")) for row in rows)}
-    write_html(
-        plan.folder.root / REVIEW, "review_page.html", model=plan.renderer, previews=f"{STATE}/previews", **values
-    )
+    values |= {"model": plan.renderer, "previews": f"{STATE}/previews"}
+    write_html(plan.folder.root / REVIEW, "review_page.html", **values)

@@ -22,12 +22,13 @@ GPU_SECONDS = "gpu seconds"  # the counter of the DiTs' time
 
 @dataclass(frozen=True)
 class RenderItem(WorkItem):
-    """Frames of one pair: a segment on its way to `RenderStage`, or a chunk on its way to `EncodeStage`."""
+    """A segment of one pair. `RenderStage` turns it into an item for each `chunk`; the last ends the pair."""
 
     pair: str
     spec: RenderSpec
     origin: Provenance
-    frames: range
+    segment: range
+    chunk: range | None = None
     record: Record | None = None  # once the pair is finished
     is_over_budget: bool = False
 
@@ -35,8 +36,9 @@ class RenderItem(WorkItem):
     def name(self) -> str:
         return self.pair
 
-    def checkpoint(self) -> Hashable:
-        return self.frames, len(files_under(self.spec.folder))  # a long shot may outlive many spot nodes
+    def attempt_key(self) -> Hashable:
+        """For a segment it counts the stored files too, since a long shot may outlive many spot nodes."""
+        return self.chunk or (self.segment, len(files_under(self.spec.folder)))
 
 
 class RenderStage:
@@ -52,10 +54,11 @@ class RenderStage:
             yield replace(item, record=record)
             return
         plan = self._plans.get(item.spec)
-        for task in plan.pending([item.frames]):
+        last_chunk = plan.tasks(item.segment)[-1]  # handed on even if it is stored, so that the pair is joined
+        for task in dict.fromkeys([*plan.pending([item.segment]), last_chunk]):
             if isinstance(task, ChunkTask):
-                yield replace(item, frames=task.frames)
-            elif self._counters.add(GPU_SECONDS, 0) + self._window_seconds >= self._budget:
+                yield replace(item, chunk=task.frames)
+            elif self._counters.get(GPU_SECONDS) + self._window_seconds >= self._budget:
                 yield replace(item, is_over_budget=True)
                 return
             else:
@@ -78,11 +81,11 @@ class EncodeStage:
 
     def __call__(self, item: RenderItem) -> Iterator[RenderItem]:
         folder, pair = self._folder, item.pair
-        if (record := item.record or folder.current_record(pair, item.origin)) or item.is_over_budget:
+        if (record := item.record or folder.current_record(pair, item.origin)) or not item.chunk:
             yield replace(item, record=record)
             return
         plan = self._plans.get(item.spec)
-        encode_chunk(plan, plan.chunk(item.frames))
+        encode_chunk(plan, plan.chunk(item.chunk))
         if not is_encoded(plan) or self._counters.add(("join", self._wave, pair), 1) > 1:
             return
         with join_chunks(plan, folder.result(pair), Sound.of(plan.video)) as (outcome, preview):

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 from upath import UPath
 
-from hoi_core.store import fingerprint, read_json
+from hoi_core.store import fingerprint, read_json, write_json
 
 Split = Literal["train", "validation", "test"]
 VERSION, MANIFEST_VERSION = 1, 2  # a manifest in which no shard has a `keyframe_key` is still written as version 1
@@ -60,6 +60,10 @@ class Manifest(BaseModel):
     def fingerprint(self) -> str:
         return fingerprint(self.model_dump(mode="json"))
 
+    @cached_property
+    def keyframe_keys(self) -> dict[str, str]:
+        return {shard.key: shard.keyframe_key for clip in self.clips for shard in clip.shards if shard.keyframe_key}
+
     @property
     def failures(self) -> list[tuple[str, str]]:
         """The id and reason of each clip that an unexpected error has cost, in whole or in part."""
@@ -82,3 +86,9 @@ def latest_version(root: UPath) -> str:
 
 def read_manifest(root: UPath, version: str) -> Manifest:
     return Manifest(**read_json(manifest_path(root, version), "dataset", MANIFEST_VERSION))
+
+
+def commit_manifest(root: UPath, manifest: Manifest) -> None:
+    version = MANIFEST_VERSION if manifest.keyframe_keys else VERSION
+    write_json(manifest_path(root, manifest.fingerprint), {"version": version, **manifest.model_dump()})
+    write_json(root / "dataset.json", {"version": VERSION, "latest": manifest.fingerprint})

@@ -13,21 +13,13 @@ from safetensors.torch import load, save
 from upath import UPath
 
 from hoi_core.dataset.encoding import changes_since, encoding_of
-from hoi_core.dataset.manifest import (
-    MANIFEST_VERSION,
-    VERSION,
-    Manifest,
-    Split,
-    latest_version,
-    manifest_path,
-    read_manifest,
-)
+from hoi_core.dataset.manifest import VERSION, Manifest, Split, commit_manifest, latest_version, read_manifest
 from hoi_core.dataset.pairs import TrainingPair
 from hoi_core.errors import InputError
 from hoi_core.listing import files_under
 from hoi_core.models.family import Tensors
 from hoi_core.recipe import Recipe, Stage
-from hoi_core.store import atomic_write, write_json
+from hoi_core.store import atomic_write
 
 INDEX_COLUMNS = [(name, pa.int32()) for name in ("first_frame", "variant", "width", "height")]
 
@@ -45,13 +37,10 @@ class Dataset:
     def __init__(self, root: UPath, version: str | None = None) -> None:
         self.root, self.version = root, version or latest_version(root)
         self.manifest = read_manifest(root, self.version)
-        self._keyframe_keys = _keyframe_keys(self.manifest)
 
     @classmethod
     def commit(cls, root: UPath, manifest: Manifest) -> "Dataset":
-        version = MANIFEST_VERSION if _keyframe_keys(manifest) else VERSION
-        write_json(manifest_path(root, manifest.fingerprint), {"version": version, **manifest.model_dump()})
-        write_json(root / "dataset.json", {"version": VERSION, "latest": manifest.fingerprint})
+        commit_manifest(root, manifest)
         return cls(root, manifest.fingerprint)
 
     def check_encoded_for(self, recipe: Recipe, stage: Stage) -> None:
@@ -66,15 +55,11 @@ class Dataset:
         """Reads a batch, in fp32. The samples share a bucket."""
         rows = []
         for sample in samples:
-            key = self._keyframe_keys.get(sample.shard, sample.shard) if stage == "keyframe" else sample.shard
+            key = self.manifest.keyframe_keys.get(sample.shard, sample.shard) if stage == "keyframe" else sample.shard
             with shard_path(self.root, key).open("rb") as reader:
                 cell = pq.ParquetFile(reader).read_row_group(sample.row, columns=[stage], use_threads=False)
             rows.append(load(cell[stage][0].as_py()))
         return {name: torch.cat([row[name] for row in rows]).float() for name in rows[0]}
-
-
-def _keyframe_keys(manifest: Manifest) -> dict[str, str]:
-    return {shard.key: shard.keyframe_key for clip in manifest.clips for shard in clip.shards if shard.keyframe_key}
 
 
 def shard_path(root: UPath, shard: str) -> UPath:

@@ -52,11 +52,8 @@ class Findings:
         for task in dict.fromkeys(line.task for line in self.lines):
             yield f"-- {task}-reenactment"
             for line in (line for line in self.lines if line.task == task):
-                cells = (
-                    line.metric.name,
-                    *map(line.cell, self.columns),
-                    "clearly worse" if line.is_clearly_worse else "",
-                )
+                verdict = "clearly worse" if line.is_clearly_worse else ""
+                cells = (line.metric.name, *map(line.cell, self.columns), verdict)
                 yield "".join(f"{cell:22}" for cell in cells).rstrip()
 
     def write(self, out: UPath) -> None:

@@ -26,7 +26,6 @@ from hoi_core.metrics.pixels import Pooled, decibels, squared_error, ssim_map
 from hoi_core.metrics.smoothness import Smoothness, between_by_flow
 from hoi_core.recipe import Hole, Placement, Recipe
 from hoi_core.store import atomic_write, locate
-from hoi_core.tracking.track import StoredMasks
 
 MOST_STRETCH = 1.1  # 1280x720 comes back from Wan as 832x480
 VERSION = 1  # part of each card's name, so that a changed metric is measured anew
@@ -37,17 +36,15 @@ class EvalSample:
     """One case's source, track and truth."""
 
     def __init__(self, case: Case, video: VideoKeys, product: ProductKeys, recipe: Recipe, cache: UPath) -> None:
-        prepared, pair = InputCache(cache), case.pair
+        prepared, row = InputCache(cache), case.pair.product
         self.case, self.boxes = case, prepared.summary(video).boxes
         if not self.boxes.appearances:
             raise InputError(f"the object is on none of the first {len(self.boxes.smoothed)} frames of {video.url}")
-        self.source, self.old_masks = prepared.video(video), StoredMasks(cache, video.track)
+        self.source, self.old_masks = prepared.video(video), prepared.masks(video.track)
         # The default layout, whatever the model's, so that every method is measured on the same pixels.
         standard = recipe.model_copy(update={"hole": Hole(), "placement": Placement()})
         shape = (self.source.height, self.source.width)
-        self.layout = plan_swap(
-            self.boxes, prepared.product(product), shape, standard, pair.product.scale, pair.product.rotate
-        )
+        self.layout = plan_swap(self.boxes, prepared.product(product), shape, standard, row.scale, row.rotate)
 
     def __len__(self) -> int:
         return len(self.source)
@@ -117,9 +114,7 @@ class VideoMetrics:
 
 def features_of(frames: Iterable[Frame], extractors: FeatureExtractors, names: tuple[str, ...]) -> dict[str, Array]:
     """Each extractor's features (F, D) of the whole frames of the paper's protocol."""
-    judges: dict[str, Callable[[Frame], Array]] = {
-        name: judge for name in names if (judge := getattr(extractors, name))
-    }
+    judges = {name: judge for name in names if (judge := getattr(extractors, name))}
     rows = [[judge(frame) for judge in judges.values()] for frame in islice(frames, PROTOCOL_FRAMES if judges else 0)]
     return {name: np.stack(column) for name, column in zip(judges, zip(*rows, strict=True), strict=True)}
 

@@ -63,9 +63,8 @@ class ScoreStage:
         if sample.truth:
             cards["truth"] = inputs.cache.root / "cards" / f"{setting}.npz"  # evaluations of other methods need it too
             if not cards["truth"].exists():
-                VideoMetrics({}, features_of(sample.frames(sample.truth), extractors, ("dinov2", "inception"))).save(
-                    cards["truth"]
-                )
+                features = features_of(sample.frames(sample.truth), extractors, ("dinov2", "inception"))
+                VideoMetrics({}, features).save(cards["truth"])
         for role, url in item.videos.items():
             try:
                 with reading_input():
@@ -82,6 +81,5 @@ class ScoreStage:
         if opened and not (self._out / f"{comparison}.png").exists():
             truth = {"truth": sample.truth} if sample.truth and case.task == "cross" else {}
             write_comparison(sample.source, sample.layout, opened | truth, self._out / f"{comparison}.mp4")
-        yield replace(
-            item, cards=cards, errors=errors, missing=extractors.missing, comparison=comparison if opened else ""
-        )
+        shown = comparison if opened else ""
+        yield replace(item, cards=cards, errors=errors, missing=extractors.missing, comparison=shown)

@@ -13,7 +13,7 @@ from hoi_core.layout.geometry import BoxTrack
 from hoi_core.layout.product import Product
 from hoi_core.media.video import FrameIndex, Video
 from hoi_core.store import atomic_write, check_version, locate
-from hoi_core.tracking.track import Track
+from hoi_core.tracking.track import StoredMasks, Track
 
 VERSION = 1
 INDEX_ARRAYS = ("stamps", "last_duration", "key_frames")  # the stored names of `FrameIndex`'s fields
@@ -79,13 +79,14 @@ class InputCache:
     def video(self, keys: VideoKeys) -> Video:
         return Video(locate(keys.url), keys.start, keys.end, index=self.index(keys), limit=keys.limit)
 
+    def masks(self, key: str) -> StoredMasks:
+        return StoredMasks(self.root, key)
+
     def summary(self, keys: VideoKeys) -> TrackSummary:
         stored = _load(self.summary_path(keys))
-        smoothed, cover, visibility, faces = (
-            stored[n][: keys.limit] for n in ("steady", "cover", "clearness", "faces")
-        )
-        boxes = BoxTrack(smoothed, cover, visibility, [cut for cut in stored["cuts"].tolist() if cut < len(smoothed)])
-        return TrackSummary(boxes, faces, tuple(stored["shape"].tolist()))
+        boxes, cover, visibility, faces = (stored[n][: keys.limit] for n in ("steady", "cover", "clearness", "faces"))
+        track = BoxTrack(boxes, cover, visibility, [cut for cut in stored["cuts"].tolist() if cut < len(boxes)])
+        return TrackSummary(track, faces, tuple(stored["shape"].tolist()))
 
     def product(self, keys: ProductKeys) -> Product:
         with self.cutout_path(keys).open("rb") as file:

@@ -14,7 +14,6 @@ from hoi_core.store import atomic_write, locate
 from hoi_core.tables.pairs import file_name
 from hoi_core.tables.rows import ProductRow, VideoRow
 from hoi_core.tracking.reference import cut_reference
-from hoi_core.tracking.track import StoredMasks
 
 
 @dataclass(frozen=True)
@@ -52,6 +51,6 @@ class InputStage:
         boxes = cache.summary(keys).boxes
         best = max(boxes.appearances[0], key=boxes.visibility.__getitem__)  # a later shot may hold another object
         (frame,) = cache.video(keys).frames(span=range(best, best + 1))
-        photo = cut_reference(frame, StoredMasks(cache.root, keys.track)[best], boxes.smoothed[best]).image
+        photo = cut_reference(frame, cache.masks(keys.track)[best], boxes.smoothed[best]).image
         with atomic_write(path) as file:  # a clear border marks it as cut out, even if the object fills its box
             photo.crop((-2, -2, photo.width + 2, photo.height + 2)).save(file, "PNG")

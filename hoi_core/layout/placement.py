@@ -31,7 +31,9 @@ def place(smoothed: Boxes, aspect: float, recipe: Recipe, scale: float = 1, rota
     if recipe.placement.size == "hole":
         boxes = grow_to_aspect(smoothed, boxes)  # the box inscribed in the paper's ellipse
     boxes[:, 2:4] *= scale
-    boxes[:, 4] = boxes[:, 4] * recipe.placement.turn + np.radians(rotate)
+    if not recipe.placement.turn:
+        boxes[:, 4] *= 0  # frames without the object stay NaN
+    boxes[:, 4] += np.radians(rotate)
     return boxes
 
 

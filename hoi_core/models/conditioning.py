@@ -30,7 +30,7 @@ class Window:
 
     @classmethod
     def from_crops(cls, crops: Frame, indices: list[int], layout: Layout, view: View, settings: Hole) -> "Window":
-        """`crops` (F, h, w, 3) are the frames `indices`, already cropped to `view`."""
+        """Draws the hole and the product for `crops` (F, h, w, 3): the frames `indices`, cropped to `view`."""
         drawn = np.stack([layout.product.draw(layout.boxes[index], view) for index in indices])
         hole = torch.from_numpy(np.stack([layout.holes.weights(index, view) for index in indices]))[None, None]
         source = to_pixels(crops)
@@ -87,9 +87,7 @@ class Conditioner:
         placed = window.product if self.recipe.fusion else None
         tensors = self._encode("video", masked, placed, hole, window.source if with_target else None)
         if self.image_encoder:
-            first = (
-                masked[:, :, :1] if placed is None else torch.lerp(masked[:, :, :1], placed[:, :, :1], hole[:, :, :1])
-            )
+            first = masked[:, :, :1] if placed is None else masked[:, :, :1].lerp(placed[:, :, :1], hole[:, :, :1])
             tensors["image"] = self.image_encoder(to_frames(first)[0])
         return tensors
 
@@ -128,7 +126,7 @@ def _channels_first(frames: Array) -> Tensor:
 
 
 def _panel(product: Product, width: int, height: int) -> Tensor:
-    """(1, 3, 1, height, width): the product upright, as large as fits."""
+    """Draws the product upright and as large as fits, (1, 3, 1, height, width)."""
     if width == 0:
         return torch.zeros(1, 3, 1, height, 0)
     fitted = 0.96 * min(height, width / product.aspect)

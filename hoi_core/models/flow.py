@@ -25,7 +25,7 @@ class Denoiser:
     attention: str = "native"  # diffusers' backend, for sampling
 
     def __call__(self, noisy: Tensor, sigma: Tensor, cond: Tensors, negative: Tensor) -> Tensor:
-        """`sigma` (B,) is fp32. `negative` (B,) bool picks the negative prompt."""
+        """Predicts the velocity. `sigma` (B,) is fp32. `negative` (B,) bool picks the negative prompt."""
         prompt = {name: both.to(noisy.device)[negative.long()] for name, both in self.prompts.items()}
         cast = {name: tensor.to(self.dtype) for name, tensor in (cond | prompt).items()}
         if self.family.settings.prediction == "velocity":

@@ -58,7 +58,7 @@ class Flux(Family):
         return {"text": text, "pooled": torch.zeros(2, config["pooled_projection_dim"])}
 
     def mask_channels(self, hole: Tensor) -> Tensor:
-        """At full resolution, with a channel for each pixel of a latent cell."""
+        """The mask at full resolution, with a channel for each pixel of a latent cell."""
         return rearrange(hole, "b 1 t (h y) (w x) -> b (y x) t h w", y=self.stride, x=self.stride)
 
     def channels(self) -> tuple[int, int, str]:

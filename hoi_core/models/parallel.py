@@ -114,6 +114,5 @@ def _follow(pipe: Connection, load: Load, kind: str, store: str, rank: int) -> N
     with suppress(EOFError):  # the leader has ended
         while True:
             packed, seeds = pipe.recv()
-            sample(
-                denoiser, {name: tensor.to(device) for name, tensor in safetensors.torch.load(packed).items()}, seeds
-            )
+            cond = safetensors.torch.load(packed)
+            sample(denoiser, {name: tensor.to(device) for name, tensor in cond.items()}, seeds)

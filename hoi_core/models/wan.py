@@ -55,7 +55,7 @@ class Wan(Family):
         return {"text": torch.zeros(2, TEXT_TOKENS if self.settings.base else 1, config["text_dim"])}
 
     def mask_channels(self, hole: Tensor) -> Tensor:
-        """At latent resolution, with a channel for each frame of a group. Time is never resampled."""
+        """The mask at latent resolution, with a channel for each frame of a group. Time is never resampled."""
         return reduce(group_frames(hole), "b 1 t g (h y) (w x) -> b g t h w", "mean", y=self.stride, x=self.stride)
 
     def channels(self) -> tuple[int, int, str]:
@@ -144,7 +144,7 @@ class ClipImageEncoder:
 
     @torch.no_grad()
     def __call__(self, frame: Frame) -> Tensor:
-        """(1, 257, 1280) at full size: the last layer but one."""
+        """Returns CLIP's last hidden layer but one, (1, 257, 1280) at full size."""
         pixels = self.processor(images=Image.fromarray(frame), return_tensors="pt").to(self.model.device)
         embedding: Tensor = self.model(**pixels, output_hidden_states=True).hidden_states[-2]
         return embedding
@@ -152,7 +152,7 @@ class ClipImageEncoder:
 
 @torch.no_grad()
 def embed_with_umt5(prompts: tuple[str, str], folder: Path) -> Tensor:
-    """(2, 512, D)"""
+    """Embeds the prompt and the negative prompt, (2, 512, D)."""
     from transformers import UMT5EncoderModel
 
     umt5 = load_strictly(UMT5EncoderModel, folder / "text_encoder")

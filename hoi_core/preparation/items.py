@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import Literal, TypeAlias
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from hoi_core.errors import TaskError
 from hoi_core.tables.rows import VideoRow
@@ -61,9 +61,9 @@ class Item(BaseModel):
     scan: Scan | None = None
     parts: list[Part] = []
     problem: Problem | None = None
-    size: int = 0  # the file's bytes
-    was_tracked: bool = False  # in this run
-    was_encoded: bool = False
+    size: int = Field(default=0, exclude=True)  # the file's bytes
+    was_tracked: bool = Field(default=False, exclude=True)  # in this run
+    was_encoded: bool = Field(default=False, exclude=True)
 
     @property
     def name(self) -> str:
@@ -71,11 +71,10 @@ class Item(BaseModel):
 
     @property
     def weight(self) -> float:
-        return (
-            sum(len(part.frames) for part in self.open_parts) / BATCH_FRAMES if self.parts else self.size / BATCH_BYTES
-        )
+        frames = sum(len(part.frames) for part in self.open_parts)
+        return frames / BATCH_FRAMES if self.parts else self.size / BATCH_BYTES
 
-    def checkpoint(self) -> Hashable:
+    def attempt_key(self) -> Hashable:
         return tuple(part.first for part in self.parts[:1])
 
     @property
@@ -101,10 +100,8 @@ class Item(BaseModel):
 
 
 def has_all_parts(items: list[Item]) -> bool:
-    scan = items[0].scan
-    return (
-        not (scan and items[0].parts) or sum(len(part.frames) for item in items for part in item.parts) >= scan.frames
-    )
+    scan, frames = items[0].scan, sum(len(part.frames) for item in items for part in item.parts)
+    return not (scan and frames) or frames >= scan.frames
 
 
 def rejoined(results: Sequence[tuple[Item, TaskError | None]]) -> Item:

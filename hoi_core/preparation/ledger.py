@@ -37,9 +37,7 @@ class Ledger:
 
     def save(self, items: Iterable[Item]) -> None:
         entries = {
-            key: item.model_dump(
-                mode="json", exclude={"row", "size", "was_tracked", "was_encoded"}, exclude_defaults=True
-            )
+            key: item.model_dump(mode="json", exclude={"row"}, exclude_defaults=True)
             for item in items
             if (key := self._keys[item.row.id]) and _is_lasting(item)
         }
@@ -53,6 +51,5 @@ class Ledger:
 
 
 def _is_lasting(item: Item) -> bool:
-    return not any(
-        problem and problem.kind in RETRIED_BY_A_RERUN for problem in (item.problem, *(p.problem for p in item.parts))
-    )
+    problems = (item.problem, *(part.problem for part in item.parts))
+    return not any(problem and problem.kind in RETRIED_BY_A_RERUN for problem in problems)

@@ -38,16 +38,11 @@ def _clip(item: Item, split: Split) -> Clip:
     def times(part: Part) -> dict[str, Any]:
         return {"start": round(item.row.start + part.first / fps, 2), "end": round(item.row.start + part.stop / fps, 2)}
 
-    shards = [
-        Shard(
-            key=part.shard,
-            keyframe_key=part.keyframe_shard,
-            buckets=part.buckets,
-            doubtful=part.doubtful,
-            **times(part),
-        )
-        for part in item.open_parts
-    ]
+    def shard(part: Part) -> Shard:
+        keys = {"key": part.shard, "keyframe_key": part.keyframe_shard}
+        return Shard.model_validate(keys | times(part) | {"buckets": part.buckets, "doubtful": part.doubtful})
+
+    shards = [shard(part) for part in item.open_parts]
     gaps = [Gap(**part.problem.model_dump(), **times(part)) for part in item.parts if part.problem]
     return Clip(id=item.row.id, video=item.row.video, extra=item.row.extra, split=split, shards=shards, left_out=gaps)
 

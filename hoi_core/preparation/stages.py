@@ -144,7 +144,9 @@ class TrackStage(ClipStage):
 class LatentStage(ClipStage):
     """Lays out a part's training pairs, and encodes those DiTs' latents that are not stored yet."""
 
-    _loaded: Conditioner | None = None
+    def __init__(self, workspace: Workspace, device: str = "cpu") -> None:
+        super().__init__(workspace, device)
+        self._conditioners: dict[tuple[Stage, ...], Conditioner] = {}
 
     def work(self, item: Item) -> None:
         (part,) = item.parts
@@ -153,26 +155,22 @@ class LatentStage(ClipStage):
         content = (part.track, part.clean, [(run.start, run.stop) for run in runs], self.recipe.seed)
         shards = {stage: self._stored_shard(stage, content) for stage in STAGES}
         if missing := tuple(stage for stage in STAGES if not shards[stage]):
-            encoding = self.workspace.encoding
-            key = fingerprint(
-                content, encoding if missing == STAGES else stage_encoding(missing[0], self.recipe, encoding)
-            )
-            self._write(
-                key, missing, CleanClip(self.workspace.stored_clean(part.clean)), track, runs, seed_from(content)
-            )
+            encoding, clean = self.workspace.encoding, CleanClip(self.workspace.stored_clean(part.clean))
+            key = fingerprint(content, encoding if missing == STAGES else self._encoding_of(missing[0]))
+            self._write(key, missing, clean, track, runs, seed_from(content))
             shards, item.was_encoded = shards | dict.fromkeys(missing, key), True
-        part.shard, part.keyframe_shard = (
-            shards["video"],
-            None if len(set(shards.values())) == 1 else shards["keyframe"],
-        )
+        part.shard = shards["video"]
+        part.keyframe_shard = shards["keyframe"] if shards["keyframe"] != part.shard else None
         part.buckets, part.signature = describe_shard(shard_path(self.workspace.root, part.shard))
 
     def _stored_shard(self, stage: Stage, content: object) -> str:
         """The key of a shard that has these latents of `stage`, alone or beside the other stage's; else empty."""
-        workspace = self.workspace
-        alone = stage_encoding(stage, self.recipe, workspace.encoding)
-        keys = (fingerprint(content, one) for one in (workspace.encoding, alone, *workspace.reusable.get(stage, ())))
-        return next((key for key in keys if shard_path(workspace.root, key).exists()), "")
+        encodings = (self.workspace.encoding, self._encoding_of(stage), *self.workspace.reusable.get(stage, ()))
+        keys = (fingerprint(content, encoding) for encoding in encodings)
+        return next((key for key in keys if shard_path(self.workspace.root, key).exists()), "")
+
+    def _encoding_of(self, stage: Stage) -> Encoding:
+        return stage_encoding(stage, self.recipe, self.workspace.encoding)
 
     def _write(
         self, shard: str, stages: tuple[Stage, ...], clean: CleanClip, track: Track, runs: list[range], seed: int
@@ -199,7 +197,7 @@ class LatentStage(ClipStage):
         write_shard(shard_path(self.workspace.root, shard), pairs, stages, signature_of(clean, masks))
 
     def _conditioner(self, stages: tuple[Stage, ...]) -> Conditioner:
-        if not self._loaded or tuple(self._loaded.families) != stages:
+        if stages not in self._conditioners:
             folders = {stage: family_of(self.recipe, stage).fetch_encoders() for stage in stages}
-            self._loaded = Conditioner(self.recipe, folders, torch.device(self.device))
-        return self._loaded
+            self._conditioners[stages] = Conditioner(self.recipe, folders, torch.device(self.device))
+        return self._conditioners[stages]

@@ -9,7 +9,7 @@ from upath import UPath
 
 from hoi_core.arrays import Frame
 from hoi_core.errors import InputError
-from hoi_core.listing import files_under, remembered_digest, remove_folder
+from hoi_core.listing import remembered_digest, remove_folder
 from hoi_core.media.mp4 import join_mp4, write_mp4
 from hoi_core.media.sound import Sound
 from hoi_core.metrics.checks import Checker
@@ -42,21 +42,17 @@ class Outcome(BaseModel):
 
 def encode_chunk(plan: FilePlan, chunk: ChunkTask, with_checks: bool = True) -> None:
     """Stores a chunk's finished frames as H.264, unless they are there. The windows that it needs must be stored."""
-    if plan.path(chunk, "json").exists() and plan.path(chunk, "clip").exists():
+    if all(plan.path(chunk, suffix).exists() for suffix in chunk.suffixes):
         return
     began, video, frames, checker = time.monotonic(), plan.video, chunk.frames, None
-    if with_checks and plan.is_edited(frames):
-        assert plan.layout.old is not None
-        checker = Checker(
-            plan.layout, plan.inputs.boxes.cover, plan.layout.old, optional_dino(plan.recipe.judges.dinov2)
-        )
+    if with_checks and plan.is_edited(frames) and (old := plan.layout.old) is not None:
+        checker = Checker(plan.layout, plan.inputs.boxes.cover, old, optional_dino(plan.recipe.judges.dinov2))
     results, crf = _finished_frames(plan, chunk, checker), plan.recipe.rendering.crf
     write_mp4(plan.path(chunk, "clip"), results, video.timeline, video.colour, crf=crf, threads=1, span=frames)
     windows = [task for task in plan.windows_making(frames) if task.outputs.start in frames]
     gpu_seconds = sum(seconds_spent_on(plan.path(task)) for task in windows)
-    meta = ChunkMeta(
-        seconds=time.monotonic() - began, gpu_seconds=gpu_seconds, scores=checker.scores if checker else None
-    )
+    scores = checker.scores if checker else None
+    meta = ChunkMeta(seconds=time.monotonic() - began, gpu_seconds=gpu_seconds, scores=scores)
     write_json(plan.path(chunk, "json"), {"version": VERSION, **meta.model_dump()})
 
 
@@ -72,8 +68,9 @@ def _finished_frames(plan: FilePlan, chunk: ChunkTask, checker: Checker | None) 
 
 def is_encoded(plan: FilePlan) -> bool:
     """Whether every chunk is stored, so that they can be joined."""
-    wanted = {plan.path(chunk, suffix).name for chunk in _all_chunks(plan) for suffix in ("json", "clip")}
-    return wanted <= set(files_under(plan.folder))
+    if not plan.path(_all_chunks(plan)[-1], "json").exists():  # spares most calls a listing
+        return False
+    return not any(isinstance(task, ChunkTask) for task in plan.pending(plan.segments))
 
 
 @contextmanager
@@ -105,9 +102,8 @@ def join_chunks(plan: FilePlan, out: UPath, sound: Sound | None) -> Iterator[tup
 
 
 def _all_chunks(plan: FilePlan) -> list[ChunkTask]:
-    return [
-        ChunkTask(frames) for segment in plan.segments for frames in chunks_of(segment, plan.recipe.rendering.chunk)
-    ]
+    longest = plan.recipe.rendering.chunk
+    return [ChunkTask(frames) for segment in plan.segments for frames in chunks_of(segment, longest)]
 
 
 def _middle(frames: range) -> int:

@@ -20,9 +20,8 @@ class DraftGenerator(FrameGenerator):
         assert layout.old is not None and inputs.fingers is not None
         old, hand = layout.old[index][view.slices], inputs.fingers[index][view.slices]
         product = layout.product.draw(layout.boxes[index], view)
-        crop = _swap(
-            source[view.slices], old, hand, product, float(margin(inputs.boxes.cover[index], self.recipe.hole))
-        )
+        slack = float(margin(inputs.boxes.cover[index], self.recipe.hole))
+        crop = _swap(source[view.slices], old, hand, product, slack)
         return paste_back(source, crop, view, layout.holes, index)
 
 

@@ -22,7 +22,7 @@ FINGER = 0.06  # of the way from the photo's colour to the source's
 NOISE = 3 * 20**2  # colours this close tell nothing
 
 
-def finish(source: Frame, crop: Frame, view: View, layout: Layout, index: int, settings: Paste) -> Frame:
+def finish_frame(source: Frame, crop: Frame, view: View, layout: Layout, index: int, settings: Paste) -> Frame:
     """The finished frame: `source` with the rendered `crop` of `view` blended into its hole."""
     if not (settings.photo_within or settings.source_within):
         return paste_back(source, crop, view, layout.holes, index)
@@ -48,7 +48,7 @@ def finish(source: Frame, crop: Frame, view: View, layout: Layout, index: int, s
 
 
 def _is_finger(to_source: Array, to_photo: Array) -> Array:
-    """(h, w, 1): where the result has left the photo's colour for the source's."""
+    """A soft mask (h, w, 1) of where the result has left the photo's colour for the source's."""
     apart = to_source - to_photo
     way = -(to_photo * apart).sum(axis=-1, keepdims=True) / (np.square(apart).sum(axis=-1, keepdims=True) + NOISE)
     is_finger: Array = (way / FINGER - 1).clip(0, 1)
@@ -56,7 +56,7 @@ def _is_finger(to_source: Array, to_photo: Array) -> Array:
 
 
 def _agreement(difference: Array, within: float) -> Array:
-    """(h, w, 1): 1 up to half of `within`, and 0 from there on."""
+    """A soft mask (h, w, 1): 1 where the difference is up to half of `within`, and 0 from `within` on."""
     distance = np.sqrt(np.square(difference).mean(axis=-1, keepdims=True))
     agreement: Array = (2 - 2 * distance / within).clip(0, 1)
     return agreement

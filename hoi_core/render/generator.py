@@ -32,7 +32,7 @@ class Generator:
     """Describes itself without loading anything, so that the driver can plan with it and send it to workers."""
 
     kind: ClassVar[RendererKind]  # stored with work and jobs
-    label: ClassVar[str]  # in a result's metadata
+    label: ClassVar[str]  # how a result's metadata names a renderer that uses it
     pixels: ClassVar[Affects]  # the recipe fields that shape its output
     needs_fingers: ClassVar[bool] = False
     edits: ClassVar[bool] = True
@@ -66,11 +66,11 @@ class DiffusionGenerator(Generator, ABC):
 
     @abstractmethod
     def generate(self, conds: Sequence[Any], seeds: Sequence[int]) -> Iterator[torch.Tensor]:
-        """For a batch of one shape, each window's pixels (1, 3, F, h, w) in [-1, 1]."""
+        """Denoises a batch of one shape. Yields each one's pixels (1, 3, F, h, w), with the view at the right."""
 
     @abstractmethod
     def tokens(self, bucket: Bucket) -> int: ...
 
     @abstractmethod
     def flops(self, bucket: Bucket) -> float:
-        """Of all denoising passes over one whole window."""
+        """Counts all denoising passes over one whole window."""

@@ -22,13 +22,12 @@ from hoi_core.inputs.cache import InputCache, ProductKeys, VideoKeys
 from hoi_core.layout.hole import Keep
 from hoi_core.layout.placement import plan_swap
 from hoi_core.listing import files_under
-from hoi_core.render.finish import finish
+from hoi_core.render.finish import finish_frame
 from hoi_core.render.generator import FrameGenerator, RendererKind, SwapInputs
 from hoi_core.render.renderer import Renderer
 from hoi_core.render.tasks import ChunkTask, RenderedCrops, Task, WindowTask, chunks_of, segments_of, windows_of
 from hoi_core.store import fingerprint, locate
 from hoi_core.tables.rows import ProductRow
-from hoi_core.tracking.track import StoredMasks
 
 VERSION = 1
 
@@ -85,9 +84,9 @@ class RenderPlan:
         return sorted(tasks, key=lambda task: task.outputs.start if isinstance(task, WindowTask) else task.frames.stop)
 
     def pending(self, segments: Iterable[range]) -> list[Task]:
-        """Their tasks, but for the windows that are stored. Chunks stay, since encoding one is idempotent."""
+        """The segments' tasks that are not stored yet."""
         stored, tasks = set(files_under(self.folder)), [task for one in segments for task in self.tasks(one)]
-        return [task for task in tasks if isinstance(task, ChunkTask) or self.path(task).name not in stored]
+        return [task for task in tasks if not {f"{task.name}.{suffix}" for suffix in task.suffixes} <= stored]
 
     def chunk(self, frames: range) -> ChunkTask:
         return ChunkTask(frames, needs=tuple(task.name for task in self.windows_making(frames)))
@@ -117,7 +116,7 @@ class RenderPlan:
             else:
                 (task,) = self.windows_making(range(index, index + 1))
                 crop = crops_of(task)[index - task.outputs.start]
-                yield index, source, finish(source, crop, task.view, self.layout, index, self.recipe.paste)
+                yield index, source, finish_frame(source, crop, task.view, self.layout, index, self.recipe.paste)
 
     def _segment_at(self, index: int) -> range:
         return self.segments[bisect_right(self.segments, index, key=lambda segment: segment.stop)]
@@ -139,14 +138,15 @@ class FilePlan(RenderPlan):
     def __init__(self, renderer: Renderer, spec: RenderSpec) -> None:
         cache, keys, recipe = InputCache(locate(spec.cache)), spec.video, renderer.recipe
         self.spec, self.video, track = spec, cache.video(keys), cache.summary(keys)
-        old, fingers, kept = (
-            StoredMasks(cache.root, key) if key else None for key in (keys.track, keys.fingers, keys.keep)
-        )
+        old, fingers, kept = (cache.masks(key) if key else None for key in (keys.track, keys.fingers, keys.keep))
         keep = Keep(track.faces if recipe.hole.keep_faces else track.faces[:, :0], kept.__getitem__ if kept else None)
         product = cache.product(spec.product)
         layout = plan_swap(track.boxes, product, track.shape, recipe, spec.scale, spec.rotate, keep, old)
-        inputs = SwapInputs(lambda frames: self.video.frames(span=frames), track.boxes, layout, fingers)
+        inputs = SwapInputs(self._decode, track.boxes, layout, fingers)
         super().__init__(renderer, inputs, spec.seed, spec.folder)
+
+    def _decode(self, frames: range) -> Iterator[Frame]:
+        return self.video.frames(span=frames)
 
 
 class PlanCache:

@@ -46,7 +46,7 @@ def reenact(swap: Swap, renderer: Renderer, cache: UPath, out: UPath) -> None:
     plan = FilePlan(renderer, RenderSpec.of(renderer, (video, product), swap.product, swap.seed, cache, work))
     _run_tasks(plan, device)
     with join_chunks(plan, out, sound):
-        pass
+        pass  # nothing else to store before `out` appears
     remove_folder(work)
 
 

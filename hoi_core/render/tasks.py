@@ -23,6 +23,7 @@ from hoi_core.store import atomic_write, fingerprint
 class WindowTask:
     """GPU work: denoise one window, or one key frame, and store its crops."""
 
+    suffixes = ("parquet",)  # of its files
     stage: Stage
     frames: range  # what the DiT sees
     view: View
@@ -43,6 +44,7 @@ class WindowTask:
 class ChunkTask:
     """CPU work: compose the finished frames of a stretch, check them and encode them."""
 
+    suffixes = ("clip", "json")
     frames: range
     needs: tuple[str, ...] = ()
 

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from copy import copy
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -45,7 +46,9 @@ class WindowWorker:
         self.renderer, self._reader = renderer, ThreadPoolExecutor(1)
         self._prefetched: dict[UPath, Future[Preprocessed]] = {}
         self._open_videos: dict[tuple[UPath, int], Iterator[Frame]] = {}
-        for generator in renderer.diffusion.values():
+        # Copies, so that the weights are freed with this worker and not kept by the renderer.
+        self.generators = {stage: copy(generator) for stage, generator in renderer.diffusion.items()}
+        for generator in self.generators.values():
             generator.load(torch.device(device))
 
     def run(self, todo: Sequence[tuple[RenderPlan, WindowTask]]) -> None:
@@ -61,7 +64,7 @@ class WindowWorker:
         for (stage, _), batch in batches.items():
             began = time.monotonic()
             seeds = [seed_from(one.plan.seed, stage, one.task.frames.start) for one in batch]
-            generated = self.renderer.diffusion[stage].generate([one.cond for one in batch], seeds)
+            generated = self.generators[stage].generate([one.cond for one in batch], seeds)
             results = [self._postprocess(one, pixels) for one, pixels in zip(batch, generated, strict=True)]
             seconds = shared_seconds / len(todo) + (time.monotonic() - began) / len(batch)
             for one, crops in zip(batch, results, strict=True):
@@ -81,7 +84,7 @@ class WindowWorker:
         if task.knows_first_frame:
             ((_, _, finished),) = plan.compose(task.frames[:1], [source.first_source])
             first_frame = task.view.crop(finished)
-        cond = self.renderer.diffusion[task.stage].condition(source.window, first_frame, plan.layout)
+        cond = self.generators[task.stage].condition(source.window, first_frame, plan.layout)
         return ModelInputs(plan, task, source, cond)
 
     def _postprocess(self, inputs: ModelInputs, pixels: torch.Tensor) -> Frame:
@@ -89,7 +92,7 @@ class WindowWorker:
         task, source = inputs.task, inputs.source
         if not pixels.isfinite().all():
             raise FloatingPointError(f"the {task.stage} DiT gave non-finite values at frame {task.frames.start}")
-        crops = to_frames(pixels[..., -task.view.size[0] :])  # a key frame's canvas has the photo on the left
+        crops = to_frames(pixels[..., -task.view.size[0] :])  # a generator may paint on a wider canvas
         if inputs.plan.recipe.colour_anchor:
             crops = anchor_colour(crops, source.crops, source.window.hole[0, 0].numpy())
         return crops[task.outputs.start - task.frames.start : len(task.frames)]

@@ -107,9 +107,8 @@ def _fetched(url: str, settings: Settings) -> str:
     try:
         with requests.get(url, stream=True, allow_redirects=False, timeout=60) as response:
             if response.status_code != requests.codes.ok:
-                raise InputError(
-                    f"{url} answered {response.status_code}{', a redirect' if response.is_redirect else ''}"
-                )
+                redirect = ", a redirect" if response.is_redirect else ""
+                raise InputError(f"{url} answered {response.status_code}{redirect}")
             with new_upload(settings) as upload:
                 for block in response.iter_content(1 << 20):
                     upload.write(block)

@@ -61,10 +61,8 @@ class TrackWorker:
     def prepare(self, job: StoredJob) -> JobPlan:
         inputs, settings, renderer = self._inputs, self._settings, self._renderers[job.request.kind]
         with reading_input():
-            video, product = (
-                inputs.keys_of_video(job.video, renderer.needs_fingers),
-                inputs.keys_of_product(job.product),
-            )
+            video = inputs.keys_of_video(job.video, renderer.needs_fingers)
+            product = inputs.keys_of_product(job.product)
         inputs.prepare_product(job.product, product)
         with interruptible(partial(self._stop_if_ended, job.id)):
             inputs.prepare_video(job.video, video, settings.picture(job.id))

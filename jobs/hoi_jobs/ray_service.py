@@ -13,7 +13,7 @@ from hoi_pipelines.serve import unattended_application
 
 
 def build(arguments: dict[str, str]) -> Any:
-    """`command` is a `hoi serve` command line, in which $NAME stands for the nodes' variable."""
+    """Builds the application from `command`: a `hoi serve` command line, with $NAME for the nodes' variables."""
     words = [os.path.expandvars(word) for word in shlex.split(arguments.get("command", ""))]
     if unset := [word for word in words if "$" in word]:
         raise InputError(f"{unset[0]} names a variable that this node does not have")

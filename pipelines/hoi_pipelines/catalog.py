@@ -40,31 +40,34 @@ def catalog(request: Request) -> tuple[Tally, list[dict[str, Any]]]:
         folder.remove_partial_files()
         if request.prune:
             plan.prune()
-        mlflow_run, status = CatalogRun(renderer, folder.root), "FAILED"
+        mlflow_run, status, gpu_seconds = CatalogRun(renderer, folder.root), "FAILED", 0.0
         try:
             if due := plan.due()[: request.limit]:
                 with open_executor(renderer.recipe) as executor:
                     files = [url for entry in due for url in (*entry.pair.video.files, *entry.pair.product.files)]
                     executor.require_shared([folder.root, request.cache], files + renderer.files, renderer.pretrained)
                     ready = _prepare_inputs(executor, plan, due)
-                    _render(executor, plan, ready, request.max_gpu_hours)
+                    try:
+                        _render(executor, plan, ready, request.max_gpu_hours)
+                    finally:
+                        gpu_seconds = executor.counters.get(GPU_SECONDS)
             status = "FINISHED"
         finally:
             rows = write_results(plan)
-            mlflow_run.finish(status, rows, plan.rendered, plan.gpu_seconds)
+            mlflow_run.finish(status, rows, plan.rendered, gpu_seconds)
 
     for line in reasons([entry for entry in plan.entries.values() if entry.reason]):
         log.warning("%s", line)
     counts = Counter(row["status"] for row in rows)
     now = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
     log.info("this run rendered %d pairs; now %s. Review them at %s", len(plan.rendered), now, folder.root / REVIEW)
-    return Tally({name: counts[name] for name in STATUSES}, len(plan.rendered), plan.gpu_seconds / 3600), rows
+    return Tally({name: counts[name] for name in STATUSES}, len(plan.rendered), gpu_seconds / 3600), rows
 
 
 def on_the_tracking_pool(
     executor: Executor, recipe: Recipe, make_worker: Callable[[str], StageWorker], items: list[Any]
 ) -> list[JobStage]:
-    """One stage of small models, such as SAM or DINOv2. `make_worker` is given their device."""
+    """Makes a one-stage job for small models, such as SAM or DINOv2. `make_worker` is given their device."""
     pool = rendering_pools(recipe, False, executor.capacity())["inputs"].at_most(len(items))
     return [JobStage(partial(make_worker, pool.device), pool)]
 
@@ -74,11 +77,11 @@ def _prepare_inputs(executor: Executor, plan: CatalogPlan, due: list[Entry]) -> 
     recipe, pairs = plan.renderer.recipe, [entry.pair for entry in due]
     videos = {pair.video.id: InputItem(pair.video, plan.video_keys[pair.video.id]) for pair in pairs}
     products = {pair.product.id: InputItem(pair.product, plan.product_keys[pair.product.id]) for pair in pairs}
-    items = [item for item in (*videos.values(), *products.values()) if item.keys and not plan.inputs.has(item.keys)]
+    items = [item for item in (*videos.values(), *products.values()) if item.keys and not plan.preparer.has(item.keys)]
     if items:
         to_track = sum(isinstance(item.row, VideoRow) for item in items)
         log.info("tracking %d videos and cutting out %d products", to_track, len(items) - to_track)
-    stage = partial(InputStage, recipe.tracking, plan.inputs.cache.root, plan.folder.state / "candidates")
+    stage = partial(InputStage, recipe.tracking, plan.preparer.cache.root, plan.folder.state / "candidates")
     results = executor.run(items, partial(on_the_tracking_pool, executor, recipe, stage), outages_fail_items=True)
     errors = {item.name: error for ((item, error),) in progress(results, len(items), "tracking and cutting out")}
     ready = []
@@ -94,19 +97,14 @@ def _render(executor: Executor, plan: CatalogPlan, ready: list[Entry], gpu_hours
     """Renders the entries that fit into `gpu_hours`, and notes in the plan how each ended."""
 
     def stages(items: list[RenderItem]) -> list[JobStage]:
-        pools, shared = (
-            rendering_pools(renderer.recipe, renderer.denoises, executor.capacity()),
-            (renderer, plan.folder),
-        )
-        encode = partial(EncodeStage, *shared, executor.counters, uuid.uuid4().hex)
+        pools = rendering_pools(renderer.recipe, renderer.denoises, executor.capacity())
+        encode = partial(EncodeStage, renderer, plan.folder, executor.counters, uuid.uuid4().hex)
         if not renderer.denoises:
             return [JobStage(encode, pools["encode"].at_most(len(items)))]
-        render = partial(
-            RenderStage, *shared, executor.counters, 3600 * (gpu_hours or math.inf), pools["render"].device
-        )
+        render = partial(RenderStage, renderer, plan.folder, executor.counters, budget, pools["render"].device)
         return [JobStage(render, pools["render"].at_most(len(items))), JobStage(encode, pools["encode"])]
 
-    renderer, estimate = plan.renderer, CatalogEstimate(plan)
+    renderer, estimate, budget = plan.renderer, CatalogEstimate(plan), 3600 * (gpu_hours or math.inf)
     chosen = estimate.within(ready, gpu_hours)
     for entry in chosen:
         assert entry.origin
@@ -119,8 +117,7 @@ def _render(executor: Executor, plan: CatalogPlan, ready: list[Entry], gpu_hours
     items = _render_items(plan, chosen)
     results = executor.run(items, stages, count_stored=lambda: len(files_under(work)), outages_fail_items=True)
     for ((item, error),) in progress(results, len(chosen), "rendering pairs"):
-        plan.finish(item.pair, item.record, error.reason if error else None)
-        plan.gpu_seconds = executor.counters.add(GPU_SECONDS, 0)
+        plan.settle(item.pair, item.record, error.reason if error else None)
         is_over_budget |= item.is_over_budget
         if time.monotonic() - saved > RESULTS_SECONDS:
             write_results(plan)
@@ -131,12 +128,10 @@ def _render(executor: Executor, plan: CatalogPlan, ready: list[Entry], gpu_hours
 
 def _render_items(plan: CatalogPlan, entries: list[Entry]) -> Iterator[RenderItem]:
     """An item for each segment of each pair. Without windows to wait for, each chunk is an item from the start."""
-    segments = cache(lambda keys: segments_of(plan.inputs.cache.summary(keys).boxes))
+    renderer, segments = plan.renderer, cache(lambda keys: segments_of(plan.preparer.cache.summary(keys).boxes))
     for entry in entries:
         assert entry.origin
         spec = plan.spec(entry.pair)
         for segment in segments(spec.video):
-            for frames in (
-                [segment] if plan.renderer.denoises else chunks_of(segment, plan.renderer.recipe.rendering.chunk)
-            ):
-                yield RenderItem(entry.pair.name, spec, entry.origin, frames)
+            chunks = [None] if renderer.denoises else chunks_of(segment, renderer.recipe.rendering.chunk)
+            yield from (RenderItem(entry.pair.name, spec, entry.origin, segment, chunk) for chunk in chunks)

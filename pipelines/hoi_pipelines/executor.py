@@ -26,7 +26,7 @@ from hoi_pipelines.cluster.session import ray_session
 log = logging.getLogger(__name__)
 Item = TypeVar("Item", bound=WorkItem)
 TRIES = 3
-ERRORS_A_WORKER = 6  # retryable ones in a row, with nothing finished in between
+ERRORS_A_WORKER = 6  # retryable ones in a row in one stage; the back-off before the last is a minute
 LONGEST_BACKOFF = 900  # seconds
 LARGEST_BATCH, BATCHES_A_WORKER = 32, 16  # the latter at the least, so that all workers finish together
 ITEMS_A_WAVE = 20_000  # the driver holds a block for each
@@ -103,23 +103,26 @@ class Executor:
 
     def _stream(self, batches: Iterable[bytes], stages: Sequence[JobStage]) -> Iterable[bytes]:
         """What the last stage hands on, in any order. What a dead worker held is missing."""
-        for stage in stages:
-            batches = _Worker(stage.make_worker, self.counters).map(batches)
+        for position, stage in enumerate(stages):
+            batches = _Worker(stage.make_worker, position, self.counters).map(batches)
         return batches
 
     def _round(self, todo: list[list[Item]], stages: Callable[[list[Item]], list[JobStage]]) -> Iterator[Result[Item]]:
         for wave in _waves(todo):
-            chosen, errors_in_a_row = stages(wave), 0
+            chosen, errors_in_a_row = stages(wave), Counter[int]()  # by the stage's position
             workers = max(stage.pool.count for stage in chosen)
             size = min(max(len(wave) // (BATCHES_A_WORKER * workers), 1), LARGEST_BATCH)
             for batch in self._stream(_batched(map(Result, wave), size), chosen):
-                for result in pickle.loads(batch):
-                    if result.error and result.error.kind == "fatal":
-                        raise InputError(f"stopped at {result.item.name}: {result.error} (finished work is kept)")
-                    errors_in_a_row = errors_in_a_row + 1 if result.error and result.error.retryable else 0
-                    if errors_in_a_row > ERRORS_A_WORKER * workers:
-                        raise RunFailed(f"the workers keep failing (a rerun resumes): {result.error}")
-                    yield result
+                for item, error in pickle.loads(batch):
+                    if error and error.kind == "fatal":
+                        raise InputError(f"stopped at {item.name}: {error} (finished work is kept)")
+                    for passed in range(error.position if error else len(chosen)):
+                        errors_in_a_row[passed] = 0
+                    if error and error.retryable:
+                        errors_in_a_row[error.position] += 1
+                        if errors_in_a_row[error.position] > ERRORS_A_WORKER * chosen[error.position].pool.count:
+                            raise RunFailed(f"the workers keep failing (a rerun resumes): {error}")
+                    yield Result(item, error)
 
 
 class RayExecutor(Executor):
@@ -149,10 +152,10 @@ class RayExecutor(Executor):
         data = ray.data.from_items(rows, override_num_blocks=len(rows))
         data.context.target_max_block_size = 1  # so each batch is handed on as soon as it is yielded, to any actor
         data.context.max_errored_blocks = -1
-        for make_worker, pool in stages:
+        for position, (make_worker, pool) in enumerate(stages):
             data = data.flat_map(
                 _Worker,
-                fn_constructor_args=(make_worker, self.counters),
+                fn_constructor_args=(make_worker, position, self.counters),
                 # With more in flight, one actor would queue the few long clips while another stood idle.
                 compute=ray.data.ActorPoolStrategy(size=pool.count, max_tasks_in_flight_per_actor=1),
                 num_cpus=pool.cpus,
@@ -181,8 +184,8 @@ def open_executor(recipe: Recipe) -> Iterator[Executor]:
 class _Worker:
     """Runs one stage over batches, and turns its exceptions into results. Failed items pass through."""
 
-    def __init__(self, make_worker: Callable[[], StageWorker], counters: Counters) -> None:
-        self._stage, self._counters, self._errors_in_a_row = make_worker(), counters, 0
+    def __init__(self, make_worker: Callable[[], StageWorker], position: int, counters: Counters) -> None:
+        self._stage, self._position, self._counters, self._errors_in_a_row = make_worker(), position, counters, 0
 
     def __call__(self, row: dict[str, bytes]) -> Iterator[dict[str, bytes]]:
         return ({"batch": batch} for batch in self.map([row["batch"]]))
@@ -203,13 +206,14 @@ class _Worker:
             self._errors_in_a_row = 0
         except Exception as error:
             failure = TaskError.of(error)
+            failure.position = self._position
             self._errors_in_a_row += failure.retryable
             yield Result(given.item, failure)
 
     @contextmanager
     def _counting_deaths(self, item: WorkItem) -> Iterator[None]:
         """Fails an item that has killed its worker too often. A worker that dies never takes its count back."""
-        key = (type(self._stage).__name__, item.name, item.checkpoint())
+        key = (type(self._stage).__name__, item.name, item.attempt_key())
         tries = self._counters.add(key, 1)
         try:
             if tries > TRIES:
@@ -249,7 +253,7 @@ def _waves(todo: list[list[Item]]) -> Iterator[list[Item]]:
 
 
 def _batched(results: Iterable[Result[Any]], largest: int) -> Iterator[bytes]:
-    """Packs results into batches that weigh about 1. An item of weight 1 is handed on at once."""
+    """Packs results into batches that weigh about 1. A chunk weighs 1, so it never waits for the next."""
     batch, weight = [], 0.0
     for result in results:
         batch.append(result)

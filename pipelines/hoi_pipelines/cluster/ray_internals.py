@@ -37,7 +37,7 @@ def can_grow() -> bool:
 
 
 def _autoscaler_only_watches() -> bool:
-    """One that can add nodes is given a configuration, or runs in a container of its own."""
+    """Whether the autoscaler is read-only. One that can add nodes has a configuration, or its own container."""
     port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
     commands = (" ".join(process.info["cmdline"] or ()) for process in psutil.process_iter(["cmdline"]))
     ours = re.compile(rf"autoscaler/v2/monitor\.py .*--gcs-address=\S+:{port}\b")
@@ -45,7 +45,7 @@ def _autoscaler_only_watches() -> bool:
 
 
 def listen_on_this_node_only() -> None:
-    """Each replica opens a gRPC port on all interfaces, with no setting for it. The embedded node is on loopback."""
+    """Binds a Serve replica's gRPC port to its node's address. Ray would open it on all interfaces."""
     from ray._common.network_utils import build_address
     from ray._common.tls_utils import add_port_to_grpc_server
     from ray.serve._private import replica
