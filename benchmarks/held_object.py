@@ -16,9 +16,8 @@ from hoi_core.recipe import Tracking
 from hoi_core.store import locate
 from hoi_core.tables.sources import list_videos
 from hoi_core.tracking.finder import Finder
-from hoi_core.tracking.finding import Candidate
 from hoi_core.tracking.sam import Rect, Sam, bounding_rect
-from hoi_core.tracking.target import Box
+from hoi_core.tracking.target import Box, Candidate
 
 
 def box_on_first_frame(sam: Sam, video: Video, held: Candidate) -> Rect:

@@ -22,7 +22,7 @@ from hoi_core.models.family import PROMPTS, Family
 from hoi_core.models.flow import Denoiser
 from hoi_core.models.loading import load_strictly
 from hoi_core.recipe import STAGES, Recipe, Stage, differences
-from hoi_core.store import download_folder, fingerprint, kept_copy, read_json
+from hoi_core.store import cached_copy, download_folder, fingerprint, read_json
 
 VERSION = 1
 MARKER = "bundle.json"
@@ -69,7 +69,7 @@ class Bundle:
             if not (self.folder / MARKER).exists():
                 raise ModelError(f"bundle {self.folder} is not on {platform.node()}: every node must see it")
             return self.folder
-        return kept_copy(self.digest, partial(download_folder, self.folder))
+        return cached_copy(self.digest, partial(download_folder, self.folder))
 
 
 def load_denoiser(family: Family, folder: Path, device: torch.device) -> Denoiser:

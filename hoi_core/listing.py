@@ -16,12 +16,12 @@ from hoi_core.store import atomic_write, content_digest, fingerprint, locate
 
 # Metadata that changes with a file's content. `created` is a local file's ctime, which no copy can preserve.
 MARKS = ("ETag", "etag", "generation", "LastModified", "Last-Modified", "last_modified", "mtime", "created")
-REQUESTS_AT_ONCE = 32
-WORTH_REMEMBERING = 1 << 26  # bytes
+MAX_REQUESTS = 32
+LARGE_FILE_BYTES = 1 << 26  # bytes
 SAMPLES, SAMPLE_BYTES = 256, 4096
 
 
-class Stamp(NamedTuple):
+class FileVersion(NamedTuple):
     size: int
     mark: str | None  # a hash of its metadata; None if the file is missing or has no MARKS, so that it must be read
 
@@ -78,17 +78,17 @@ def _walk(root: str, depth: int | None) -> Iterable[str]:
         subfolders[:] = [name for name in visible if Path(folder, name).resolve() not in visited]
 
 
-def stamps_of(urls: Iterable[str]) -> dict[str, Stamp]:
+def file_versions(urls: Iterable[str]) -> dict[str, FileVersion]:
     """The size and version mark of each file, or folder of files."""
     urls = list(urls)
-    with ThreadPoolExecutor(REQUESTS_AT_ONCE if any("://" in url for url in urls) else 1) as pool:
+    with ThreadPoolExecutor(MAX_REQUESTS if any("://" in url for url in urls) else 1) as pool:
         return dict(zip(urls, pool.map(_stamp, urls), strict=True))
 
 
-def remembered_digest(path: UPath, what: str, cache: UPath) -> str:
+def cached_digest(path: UPath, what: str, cache: UPath) -> str:
     """`content_digest`, cached for large files, since a table may name one for hundreds of ranges."""
     stamp = _stamp(str(path))
-    if not stamp.mark or stamp.size < WORTH_REMEMBERING:
+    if not stamp.mark or stamp.size < LARGE_FILE_BYTES:
         return content_digest(path, what)
     entry = cache / "digests" / fingerprint(str(path), stamp)
     if not entry.exists():
@@ -99,7 +99,7 @@ def remembered_digest(path: UPath, what: str, cache: UPath) -> str:
 
 def sampled_digest(path: UPath) -> str:
     """SHA-256 of a small file, or of evenly spaced samples of a large one."""
-    if (size := path.stat().st_size) < WORTH_REMEMBERING:
+    if (size := path.stat().st_size) < LARGE_FILE_BYTES:
         return content_digest(path)
     starts = [(size - SAMPLE_BYTES) * index // (SAMPLES - 1) for index in range(SAMPLES)]
     ends = [start + SAMPLE_BYTES for start in starts]
@@ -107,14 +107,14 @@ def sampled_digest(path: UPath) -> str:
     return hashlib.sha256(b"".join(samples)).hexdigest()
 
 
-def _stamp(url: str) -> Stamp:
+def _stamp(url: str) -> FileVersion:
     try:
         path = locate(url)
         path.fs.invalidate_cache(path.path)
         info = path.fs.info(path.path)
         files = path.fs.ls(path.path, detail=True) if info["type"] == "directory" else [info]
     except (InputError, OSError):  # whatever reads the file will report it
-        return Stamp(0, None)
+        return FileVersion(0, None)
     marks = {file["name"]: [file["size"], *(str(file[name]) for name in MARKS if name in file)] for file in files}
     has_versions = all(len(mark) > 1 for mark in marks.values())
-    return Stamp(sum(file["size"] or 0 for file in files), fingerprint(marks) if has_versions else None)
+    return FileVersion(sum(file["size"] or 0 for file in files), fingerprint(marks) if has_versions else None)

@@ -133,7 +133,7 @@ def local_folder(folder: UPath) -> Iterator[Path]:
         yield Path(copy)
 
 
-def kept_copy(key: str, download: Callable[[Path], object]) -> Path:
+def cached_copy(key: str, download: Callable[[Path], object]) -> Path:
     """A cached folder under `home()`, which `download` fills the first time: a full-size bundle is some 60 GB."""
     copy = Path(str(home()), "bundles", key)
     copy.parent.mkdir(parents=True, exist_ok=True)

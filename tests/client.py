@@ -11,8 +11,7 @@ import uvicorn
 from hoi_core.service.api import build_api
 from hoi_core.service.jobs import open_store
 from hoi_core.service.manager import JobManager
-from hoi_core.service.scheduler import Workers
-from hoi_core.service.semaphore import PrioritySemaphore
+from hoi_core.service.scheduler import PrioritySemaphore, Workers
 from hoi_core.service.settings import Settings
 from hoi_core.service.workers import EncodeWorker, RenderWorker, TrackWorker
 from nodes import free_port, in_background, wait_for

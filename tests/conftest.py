@@ -39,6 +39,20 @@ def one_ray(private_home):
         yield
 
 
+@pytest.fixture(scope="module")
+def in_this_process(private_home):
+    """The module's jobs start no Ray, unless a test asks for `on_ray`."""
+    from support import executor
+
+    with executor("local"):
+        yield
+
+
+@pytest.fixture
+def on_ray(one_ray, monkeypatch):
+    monkeypatch.setenv("HOI_EXECUTOR", "ray")
+
+
 @pytest.fixture
 def folder(tmp_path):
     from hoi_core.store import locate

@@ -8,7 +8,7 @@ from hoi_core.layout.product import Product
 from hoi_core.studio.products import make_product
 from hoi_core.studio.scene import FPS, Scene
 from hoi_core.tracking.boxes import fit_boxes
-from hoi_core.tracking.reference import clearest_frame, cut_reference
+from hoi_core.tracking.cutout import cut_reference, least_occluded_frame
 from support import box_mask
 
 SHAPE = (150, 200)
@@ -60,7 +60,7 @@ def test_studio_boxes_are_found_again_under_the_fingers(seed):
 
 def test_the_reference_comes_from_outside_the_window_unless_that_hides_the_object():
     def clearest(*visibility, cuts=()):
-        return clearest_frame(BoxTrack(np.ones((4, 5)), np.ones((4, 5)), np.array(visibility), cuts), range(1, 3))
+        return least_occluded_frame(BoxTrack(np.ones((4, 5)), np.ones((4, 5)), np.array(visibility), cuts), range(1, 3))
 
     assert clearest(0.8, 1, 1, 0.9) == 3
     assert clearest(0.2, 1, 0.9, 0.3) == 1

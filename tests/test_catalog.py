@@ -38,23 +38,14 @@ from hoi_core.tables.sources import list_products, list_videos
 from hoi_jobs.cli import main
 from hoi_pipelines.mlflow_runs import connect
 from nodes import in_background, kill_family, wait_for
-from support import ONE_WORKER, command_line, executor
+from support import ONE_WORKER, command_line
 
 NO_DINOV2 = ["--set", "judges.dinov2=null"]
 CLIMBER = "../<b>up"
 PRODUCTS = f"id,image,scale,name\n00123,green.png,,Tea\n{CLIMBER},blue.png,1,=1+1\nbad,bad.jpg,,Broken\n"
 
 
-@pytest.fixture(scope="module", autouse=True)
-def in_this_process(private_home):
-    with executor("local"):
-        yield
-
-
-@pytest.fixture
-def on_ray(one_ray):
-    with executor("ray"):
-        yield
+pytestmark = pytest.mark.usefixtures("in_this_process")
 
 
 def write_videos(root, **sources):

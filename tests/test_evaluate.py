@@ -23,16 +23,7 @@ ONLY_DINOV2 = ["--set", "judges={dino: null, inception: null, amt: null}", "--se
 NO_JUDGES = [*ONLY_DINOV2, "--set", "judges.dinov2=null"]
 
 
-@pytest.fixture(scope="module", autouse=True)
-def in_this_process(private_home):
-    with executor("local"):
-        yield
-
-
-@pytest.fixture
-def on_ray(one_ray):
-    with executor("ray"):
-        yield
+pytestmark = pytest.mark.usefixtures("in_this_process")
 
 
 @pytest.fixture(scope="module")

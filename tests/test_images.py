@@ -17,7 +17,7 @@ from hoi_core.media.video import Video
 from hoi_core.tables.rows import ProductRow
 from hoi_core.tracking.cutout import given_outline
 from hoi_core.tracking.faces import Sighting
-from hoi_core.tracking.track import Notes, Track
+from hoi_core.tracking.track import Track, TrackMeta
 from videos import noisy, numbered, write_video
 
 PHOTO = numbered(17)[16]
@@ -182,12 +182,12 @@ def test_a_folder_of_masks_is_read_in_numeric_order(folder, saved):
 
 def test_a_stored_track_comes_back_whole_or_in_part_unless_a_later_release_wrote_it(folder, monkeypatch):
     monkeypatch.setattr("hoi_core.tracking.track.ROW_GROUP", 5)
-    notes = Notes(fps=25, cuts=(2, 7), faces=[Sighting(1, 9, 9, 4), Sighting(8, 9, 9, 4)])
+    notes = TrackMeta(fps=25, cuts=(2, 7), faces=[Sighting(1, 9, 9, 4), Sighting(8, 9, 9, 4)])
     Track("key", Masks.of(MASKS), notes).save(folder)
     whole, part = Track.load(folder, "key"), Track.load(folder, "key", range(4, 11))
     assert np.array_equal(list(whole.masks), MASKS)
     assert np.array_equal(list(part.masks), MASKS[4:11])
-    assert (whole.notes, part.notes) == (notes, Notes(fps=25, cuts=(3,), faces=[Sighting(4, 9, 9, 4)]))
+    assert (whole.notes, part.notes) == (notes, TrackMeta(fps=25, cuts=(3,), faces=[Sighting(4, 9, 9, 4)]))
     with monkeypatch.context() as later:
         later.setattr("hoi_core.tracking.track.VERSION", 99)
         whole.save(folder)

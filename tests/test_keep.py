@@ -6,7 +6,7 @@ from PIL import Image
 
 from hoi_core.media.mp4 import write_mp4
 from hoi_core.media.video import Video
-from hoi_core.tracking.faces import Sighting, steady_faces
+from hoi_core.tracking.faces import Sighting, smooth_faces
 from hoi_jobs.cli import main
 from scenes import FACE, presenter, write_masks
 from videos import write_video
@@ -62,7 +62,7 @@ def test_a_given_mask_is_kept_except_under_the_objects(changed_by):
 def test_faces_are_steady_bridge_misses_stop_at_cuts_and_ignore_a_stray_hit():
     rng = np.random.default_rng(0)
     seen = [Sighting(frame, *rng.normal((200, 100, 80), 4)) for frame in (6, 18, 31, 118, 131, 143)]
-    faces = steady_faces([*seen, Sighting(160, 500, 300, 40)], count=300, fps=25, cuts=[175])
+    faces = smooth_faces([*seen, Sighting(160, 500, 300, 40)], count=300, fps=25, cuts=[175])
     assert faces.shape == (300, 1, 4)
     assert np.array_equal(~np.isnan(faces[:, 0, 0]), np.arange(300) < 175)
     assert np.abs(np.diff(faces[:175], axis=0)).max() < 1

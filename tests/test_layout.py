@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from hoi_core.layout.paste import anchor_colour, paste_back
+from hoi_core.layout.hole import anchor_colour, paste_back
 from hoi_core.layout.placement import plan_swap
 from hoi_core.layout.product import Product
 from hoi_core.layout.view import View, chain_windows, plan_views

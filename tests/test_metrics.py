@@ -12,9 +12,14 @@ from factories import RECIPE
 from hoi_core.evaluation.summary import MeanWithCI
 from hoi_core.metrics.checks import Checker
 from hoi_core.metrics.extractors import FeatureExtractors, optional_dino
-from hoi_core.metrics.features import frechet_distance, subject_consistency
-from hoi_core.metrics.pixels import psnr, ssim_map
-from hoi_core.metrics.smoothness import Smoothness, between_by_flow
+from hoi_core.metrics.quality import (
+    Smoothness,
+    frechet_distance,
+    interpolate_by_flow,
+    psnr,
+    ssim_map,
+    subject_consistency,
+)
 from hoi_core.recipe import Judges
 from hoi_core.studio.scene import FPS
 from hoi_core.studio.swaps import StudioSwap
@@ -36,8 +41,8 @@ def checked(swap, frames, dino=None):
     masks = [shot.product for shot in swap.source]
     checker = Checker(swap.inputs(RECIPE).layout, fit_boxes(masks, FPS).cover, masks, dino)
     for index, (shot, frame) in enumerate(zip(swap.source, frames, strict=True)):
-        checker.see(index, shot.frame, frame)
-    checker.look_closely(8, frames[8])
+        checker.update(index, shot.frame, frame)
+    checker.embed(8, frames[8])
     return checker
 
 
@@ -79,15 +84,15 @@ def test_subject_consistency_is_the_mean_of_two_clipped_likenesses():
 def test_smoothness_compares_each_odd_frame_with_what_its_neighbours_give():
     meter = Smoothness(lambda before, after: before // 2 + after // 2)
     for level in (0, 61, 20, 30, 40, 255):
-        meter.see(np.full((4, 4, 3), level, np.uint8))
+        meter.update(np.full((4, 4, 3), level, np.uint8))
     assert meter.score == pytest.approx(1 - (51 + 0) / 2 / 255)
 
 
 def test_stutter_lowers_the_smoothness_by_flow(swap):
-    even, stuttering = Smoothness(between_by_flow), Smoothness(between_by_flow)
+    even, stuttering = Smoothness(interpolate_by_flow), Smoothness(interpolate_by_flow)
     for index, frame in enumerate(frames := true_frames(swap)):
-        even.see(frame)
-        stuttering.see(frames[index - index % 2])
+        even.update(frame)
+        stuttering.update(frames[index - index % 2])
     assert 1 - stuttering.score > 1.5 * (1 - even.score)
 
 

@@ -11,7 +11,7 @@ from hoi_core.layout.view import View
 from hoi_core.models.conditioning import Conditioner
 from hoi_core.recipe import STAGES
 from hoi_core.tracking.boxes import fit_boxes
-from hoi_core.tracking.reference import clearest_frame, cut_reference
+from hoi_core.tracking.cutout import cut_reference, least_occluded_frame
 from scenes import square_shot
 from support import QUICK, recipe_of
 
@@ -30,15 +30,17 @@ def clip():
     boxes = fit_boxes(masks, 25)
 
     def reference_for(window):
-        index = clearest_frame(boxes, window)
+        index = least_occluded_frame(boxes, window)
         return cut_reference(frames[index], masks[index], boxes.smoothed[index])
 
     return TrainingClip((48, 64), boxes, None, lambda window: iter(frames[window]), reference_for)
 
 
 def test_the_reference_is_the_clearest_frame_outside_the_window_with_its_gaps_filled(clip):
-    assert [clearest_frame(clip.boxes, window) for window in (range(5), range(10, 15))] == [12, 2]
-    assert clearest_frame(replace(clip.boxes, cuts=[10]), range(10, 15)) == 12  # after a cut it may be another product
+    assert [least_occluded_frame(clip.boxes, window) for window in (range(5), range(10, 15))] == [12, 2]
+    assert (
+        least_occluded_frame(replace(clip.boxes, cuts=[10]), range(10, 15)) == 12
+    )  # after a cut it may be another product
     inside = np.asarray(clip.reference_for(range(5)).image)[3:-3, 3:-3].astype(int)
     assert np.abs(inside - (40, 160, 90, 255)).max() < 20
 

@@ -16,9 +16,9 @@ from safetensors.torch import load_file, save_file
 from hoi_core.dataset.encoding import encoding_of
 from hoi_core.dataset.shards import shard_path
 from hoi_core.errors import InputError, TaskError
-from hoi_core.listing import remembered_digest
-from hoi_core.media.clean_clips import CleanClip, write_clean_clip
+from hoi_core.listing import cached_digest
 from hoi_core.media.masks import Masks
+from hoi_core.media.mp4 import CleanClip, write_clean_clip
 from hoi_core.media.video import Video
 from hoi_core.preparation.filters import usable_runs
 from hoi_core.preparation.items import Item, Part, Problem
@@ -28,7 +28,7 @@ from hoi_core.preparation.stages import CutStage, TrackStage, Workspace
 from hoi_core.reports.dataset_page import write_dataset_page
 from hoi_core.store import content_digest
 from hoi_core.tables.rows import VideoRow
-from hoi_core.tracking.likeness import drop_id_switches
+from hoi_core.tracking.reid import drop_id_switches
 from scenes import joined, square_shot, write_masks, write_row
 from support import QUICK, on_tiny_hub, recipe_of, run_stages
 from videos import numbered, numbers_of, write_video
@@ -167,11 +167,11 @@ def test_a_cache_that_a_node_cannot_see_is_not_blamed_on_the_clip(folder):
 
 
 def test_a_large_file_is_hashed_once_until_it_changes(folder, monkeypatch):
-    monkeypatch.setattr("hoi_core.listing.WORTH_REMEMBERING", 0)
+    monkeypatch.setattr("hoi_core.listing.LARGE_FILE_BYTES", 0)
     monkeypatch.setattr("hoi_core.listing.content_digest", hashed := Mock(wraps=content_digest))
     for content in ("one", "other"):
         (folder / "a.mp4").write_text(content)
-        assert {remembered_digest(folder / "a.mp4", "video", folder) for _ in range(3)} == {
+        assert {cached_digest(folder / "a.mp4", "video", folder) for _ in range(3)} == {
             content_digest(folder / "a.mp4")
         }
     assert hashed.call_count == 2

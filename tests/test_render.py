@@ -13,7 +13,7 @@ from hoi_core.bundle import Bundle
 from hoi_core.layout.product import Product
 from hoi_core.layout.view import View, chain_windows, plan_views
 from hoi_core.media.morphology import dilate
-from hoi_core.metrics.pixels import psnr
+from hoi_core.metrics.quality import psnr
 from hoi_core.recipe import Paste, build_recipe
 from hoi_core.render.dit import KeyframeGenerator, VideoGenerator
 from hoi_core.render.draft import DraftGenerator

@@ -8,9 +8,9 @@ from PIL import Image
 from hoi_core.media.video import Video
 from hoi_core.recipe import Tracking
 from hoi_core.store import locate
-from hoi_core.studio.backdrops import make_backdrop
 from hoi_core.studio.files import write_clip
 from hoi_core.studio.products import make_product
+from hoi_core.studio.scene import make_backdrop
 from hoi_core.studio.swaps import StudioSwap
 from hoi_core.tracking.cutout import cut_out
 from hoi_core.tracking.sam import bounding_rect

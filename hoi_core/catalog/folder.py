@@ -10,7 +10,7 @@ from typing import Literal
 from pydantic import BaseModel
 from upath import UPath
 
-from hoi_core.listing import REQUESTS_AT_ONCE, files_under, remove_folder, remove_partial_files, sizes_under
+from hoi_core.listing import MAX_REQUESTS, files_under, remove_folder, remove_partial_files, sizes_under
 from hoi_core.render.chunks import Outcome
 from hoi_core.store import read_json, write_json
 from hoi_core.tables.pairs import STATE
@@ -88,7 +88,7 @@ class Folder:
 
     def records(self) -> dict[str, Record]:
         names = [name.removesuffix(".json") for name in files_under(self.state / "records") if name.endswith(".json")]
-        with ThreadPoolExecutor(1 if isinstance(self.root, Path) else REQUESTS_AT_ONCE) as pool:
+        with ThreadPoolExecutor(1 if isinstance(self.root, Path) else MAX_REQUESTS) as pool:
             return dict(zip(names, pool.map(self.record, names), strict=True))
 
     def save_record(self, name: str, record: Record) -> None:

@@ -10,7 +10,7 @@ from hoi_core.catalog.folder import Folder, Provenance, Record
 from hoi_core.listing import files_under, remove_folder
 from hoi_core.media.sound import Sound
 from hoi_core.render.chunks import encode_chunk, is_encoded, join_chunks
-from hoi_core.render.plan import PlanCache, RenderSpec
+from hoi_core.render.plan import RenderSpec, plan_cache
 from hoi_core.render.renderer import Renderer
 from hoi_core.render.tasks import ChunkTask
 from hoi_core.render.worker import WindowWorker
@@ -47,13 +47,13 @@ class RenderStage:
     def __init__(self, renderer: Renderer, folder: Folder, counters: Counters, budget: float, device: str) -> None:
         """`budget` is the GPU seconds of all workers together."""
         self._renderer, self._folder, self._counters, self._device = renderer, folder, counters, device
-        self._plans, self._budget, self._window_seconds = PlanCache(renderer), budget, 0.0
+        self._plan_of, self._budget, self._window_seconds = plan_cache(renderer), budget, 0.0
 
     def __call__(self, item: RenderItem) -> Iterator[RenderItem]:
         if record := self._folder.current_record(item.pair, item.origin):  # its worker died before it could say so
             yield replace(item, record=record)
             return
-        plan = self._plans.get(item.spec)
+        plan = self._plan_of(item.spec)
         last_chunk = plan.tasks(item.segment)[-1]  # handed on even if it is stored, so that the pair is joined
         for task in dict.fromkeys([*plan.pending([item.segment]), last_chunk]):
             if isinstance(task, ChunkTask):
@@ -77,14 +77,14 @@ class EncodeStage:
 
     def __init__(self, renderer: Renderer, folder: Folder, counters: Counters, wave: str) -> None:
         """A claim to join a pair lasts for one `wave`, so that a dead worker's does not block the next."""
-        self._folder, self._counters, self._wave, self._plans = folder, counters, wave, PlanCache(renderer)
+        self._folder, self._counters, self._wave, self._plan_of = folder, counters, wave, plan_cache(renderer)
 
     def __call__(self, item: RenderItem) -> Iterator[RenderItem]:
         folder, pair = self._folder, item.pair
         if (record := item.record or folder.current_record(pair, item.origin)) or not item.chunk:
             yield replace(item, record=record)
             return
-        plan = self._plans.get(item.spec)
+        plan = self._plan_of(item.spec)
         encode_chunk(plan, plan.chunk(item.chunk))
         if not is_encoded(plan) or self._counters.add(("join", self._wave, pair), 1) > 1:
             return

@@ -9,8 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from upath import UPath
 
-from hoi_core.evaluation.metrics import METRICS
-from hoi_core.evaluation.summary import MetricRow, ScoredCase, objections
+from hoi_core.evaluation.summary import METRICS, MetricRow, ScoredCase, objections
 from hoi_core.reports.pages import encodable, write_html
 from hoi_core.store import atomic_write
 

@@ -21,9 +21,15 @@ from hoi_core.media.masks import read_masks
 from hoi_core.media.video import Video
 from hoi_core.metrics.checks import Checker
 from hoi_core.metrics.extractors import FeatureExtractors
-from hoi_core.metrics.features import subject_consistency
-from hoi_core.metrics.pixels import Pooled, decibels, squared_error, ssim_map
-from hoi_core.metrics.smoothness import Smoothness, between_by_flow
+from hoi_core.metrics.quality import (
+    RunningMean,
+    Smoothness,
+    decibels,
+    interpolate_by_flow,
+    squared_error,
+    ssim_map,
+    subject_consistency,
+)
 from hoi_core.recipe import Hole, Placement, Recipe
 from hoi_core.store import atomic_write, locate
 
@@ -123,9 +129,9 @@ def score_video(
     sample: EvalSample, frames: Callable[[], Iterable[Frame]], extractors: FeatureExtractors
 ) -> VideoMetrics:
     """Computes every metric: the paper's on the first 81 frames, and ours on all."""
-    checker, ssim = Checker(sample.layout, sample.boxes.cover, sample.old_masks, extractors.dinov2), Pooled()
-    errors: dict[str, Pooled] = defaultdict(Pooled)
-    smoothness = {"smoothness_dis": Smoothness(between_by_flow)}
+    checker, ssim = Checker(sample.layout, sample.boxes.cover, sample.old_masks, extractors.dinov2), RunningMean()
+    errors: dict[str, RunningMean] = defaultdict(RunningMean)
+    smoothness = {"smoothness_dis": Smoothness(interpolate_by_flow)}
     smoothness |= {"motion_smoothness": Smoothness(extractors.amt)} if extractors.amt else {}
     shown = np.flatnonzero(sample.boxes.present)
     looks = set(shown[np.linspace(0, len(shown) - 1, CLOSE_LOOKS).astype(int)].tolist())
@@ -134,13 +140,13 @@ def score_video(
     for index, (source, result, truth) in enumerate(zip(sample.source.frames(), frames(), truths, strict=True)):
         if index < PROTOCOL_FRAMES:
             for meter in smoothness.values():
-                meter.see(result)
+                meter.update(result)
             if truth is not None:
                 errors["psnr"].add(squared_error(result, truth))
         if index in looks:
-            checker.look_closely(index, result)
+            checker.embed(index, result)
         if sample.boxes.present[index]:
-            checker.see(index, source, result)
+            checker.update(index, source, result)
             if truth is not None:
                 _compare_in_the_hole(sample, index, result, truth, errors, ssim)
 
@@ -157,7 +163,7 @@ def score_video(
 
 
 def _compare_in_the_hole(
-    sample: EvalSample, index: int, result: Frame, truth: Frame, errors: dict[str, Pooled], ssim: Pooled
+    sample: EvalSample, index: int, result: Frame, truth: Frame, errors: dict[str, RunningMean], ssim: RunningMean
 ) -> None:
     view, hole = sample.hole(index)
     result, truth = result[view.slices], truth[view.slices]

@@ -11,7 +11,7 @@ from upath import UPath
 from hoi_core.errors import InputError
 from hoi_core.inputs.cache import InputCache, ProductKeys, TrackSummary, VideoKeys
 from hoi_core.layout.product import TALLEST, Product
-from hoi_core.listing import remembered_digest
+from hoi_core.listing import cached_digest
 from hoi_core.media.masks import masks_digest, read_masks
 from hoi_core.media.photo import read_photo
 from hoi_core.media.video import Video
@@ -19,9 +19,8 @@ from hoi_core.recipe import Tracking
 from hoi_core.store import atomic_write, content_digest, fingerprint, locate, require_file
 from hoi_core.tables.rows import ProductRow, VideoRow
 from hoi_core.tracking.cutout import cut_out, given_outline
-from hoi_core.tracking.finding import Candidate, Finding
-from hoi_core.tracking.target import Target
-from hoi_core.tracking.track import Notes, Track, track_path
+from hoi_core.tracking.target import Candidate, Finding, Target
+from hoi_core.tracking.track import Track, TrackMeta, track_path
 from hoi_core.tracking.tracker import Tracker
 
 log = logging.getLogger(__name__)
@@ -39,7 +38,7 @@ class InputPreparer:
     def keys_of_video(self, row: VideoRow, with_fingers: bool, limit: int | None = None) -> VideoKeys:
         target, path = Target.of(row), locate(row.video)
         require_file(path, "video")
-        content = remembered_digest(path, "video", self.cache.root)
+        content = cached_digest(path, "video", self.cache.root)
         index = fingerprint(content, row.start, row.end)
         mask, fingers, keep = (
             url and fingerprint(index, masks_digest(locate(url)))
@@ -84,7 +83,7 @@ class InputPreparer:
         Target.of(row).check(video)
         for url, key in ((row.fingers, keys.fingers), (row.keep_mask, keys.keep)):
             if url and key and not track_path(self.cache.root, key).exists():
-                Track(key, read_masks(locate(url), video), Notes(fps=video.timeline.fps)).save(self.cache.root)
+                Track(key, read_masks(locate(url), video), TrackMeta(fps=video.timeline.fps)).save(self.cache.root)
         return video
 
     def prepare_video(self, row: VideoRow, keys: VideoKeys, candidates: UPath) -> None:

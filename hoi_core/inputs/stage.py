@@ -13,7 +13,7 @@ from hoi_core.stages import WorkItem
 from hoi_core.store import atomic_write, locate
 from hoi_core.tables.pairs import file_name
 from hoi_core.tables.rows import ProductRow, VideoRow
-from hoi_core.tracking.reference import cut_reference
+from hoi_core.tracking.cutout import cut_reference
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The hole: the soft region to regenerate, made of ellipses (section 3.5 of the paper)."""
+"""The hole: the soft region to regenerate, made of ellipses (section 3.5 of the paper), and pasting back through it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from scipy.ndimage import distance_transform_edt
 
-from hoi_core.arrays import Array, Boxes, Mask
+from hoi_core.arrays import Array, Boxes, Frame, Mask
 from hoi_core.layout.geometry import corners, resized, rotate_points, side
 from hoi_core.layout.view import View
 from hoi_core.recipe import Hole
@@ -119,3 +119,22 @@ def reach(boxes: Boxes, ellipses: Boxes) -> Array:
     """(N,) how far each box's corners reach, where 1 is the ellipse's rim."""
     local = rotate_points(corners(boxes) - ellipses[:, None, :2], -ellipses[:, None, 4])
     return np.linalg.norm(2 * local / ellipses[:, None, 2:4], axis=-1).max(axis=1)
+
+
+def paste_back(source: Frame, patch: Frame, view: View, holes: Holes, frame: int) -> Frame:
+    """`source` with `patch` (the view's pixels) blended in by the hole. Where its weight is 0, nothing changes."""
+    inner = view.within(source.shape)
+    weights = holes.weights(frame, inner)[..., None]
+    result = source.copy()
+    around = source[inner.slices].astype(np.float32)
+    result[inner.slices] = np.rint(around + weights * (view.uncrop(patch, source.shape) - around))
+    return result
+
+
+def anchor_colour(patches: Frame, sources: Frame, weights: Array) -> Frame:
+    """Removes the colour cast that `patches` (F, h, w, 3) show around the hole, where the answer is known."""
+    known = weights < 0.5  # (F, h, w)
+    if known.mean() < 0.02:
+        return patches
+    cast = (patches[known].astype(np.float32) - sources[known]).mean(axis=0)
+    return np.rint(patches - cast).clip(0, 255).astype(np.uint8)

@@ -6,7 +6,7 @@ import numpy as np
 from hoi_core.arrays import Array, Frame, Mask
 
 
-def fill_from(image: Frame, known: Mask) -> Frame:
+def inpaint(image: Frame, known: Mask) -> Frame:
     """Inpaints every pixel outside `known` from known ones nearby. Unlike `cv2.inpaint`, it never flickers."""
     weight = known.astype(np.float32)[..., None]
     filled = _push_pull(np.dstack([image * weight, weight]))
@@ -38,7 +38,7 @@ def convex_hull(mask: Mask) -> Mask:
     return hull > 0
 
 
-def without_holes(mask: Mask) -> Mask:
+def fill_holes(mask: Mask) -> Mask:
     outside = np.pad(mask, 1).astype(np.uint8)
     cv2.floodFill(outside, None, (0, 0), 2)
     return outside[1:-1, 1:-1] != 2

@@ -1,9 +1,11 @@
-"""Writes H.264 MP4 files with given timestamps, colour tags and sound."""
+"""Writes H.264 MP4s: results, their chunks, and the clean clips that `prepare` reads at random."""
 
+import importlib.util
+import io
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from fractions import Fraction
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +20,12 @@ from hoi_core.media.colour import ColourTags
 from hoi_core.media.containers import open_container
 from hoi_core.media.picture import EXACT
 from hoi_core.media.sound import Sound, add_sound
-from hoi_core.media.video import Timeline
+from hoi_core.media.video import Timeline, Video
 from hoi_core.store import atomic_write
 
 # H.273 matrix -> swscale's table. FFmpeg decodes an untagged file as BT.601, so we encode it that way too.
 MATRICES = {1: Colorspace.ITU709, 4: Colorspace.FCC, 7: Colorspace.SMPTE240M, 9: Colorspace.BT2020}
+GOP_SIZE = 16
 
 
 def write_mp4(
@@ -32,7 +35,7 @@ def write_mp4(
     colour: ColourTags = ColourTags(),  # noqa: B008
     sound: Sound | None = None,
     crf: int = 16,
-    key_interval: int = 60,
+    gop_size: int = 60,
     threads: int = 0,
     span: range | None = None,
 ) -> None:
@@ -43,7 +46,7 @@ def write_mp4(
     frames, span = iter(frames), span or range(len(timeline.stamps))
     first, scaler = next(frames), VideoReformatter()
     # One header for all chunks, and the same bytes on every processor and in every run.
-    options = {"crf": str(crf), "g": str(key_interval), "x264-params": "stitchable=1:cpu-independent=1"}
+    options = {"crf": str(crf), "g": str(gop_size), "x264-params": "stitchable=1:cpu-independent=1"}
     with atomic_write(destination) as partial, _open_output(partial, timeline) as output:
         stream = _add_video_stream(output, first, timeline, colour, options)
         stream.codec_context.thread_count = threads
@@ -130,3 +133,36 @@ def _to_yuv(scaler: VideoReformatter, rgb: Frame, pixel_format: str, colour: Col
         interpolation=EXACT,
         threads=1,
     )
+
+
+def write_clean_clip(frames: Iterable[Frame], count: int, fps: float, path: UPath) -> None:
+    """Encodes on one thread: x264's output depends on the thread count, and every node must write the same clip."""
+    timeline = Timeline(1 / Fraction(fps).limit_denominator(1001), tuple(range(count)), 1)
+    write_mp4(path, frames, timeline, crf=10, gop_size=GOP_SIZE, threads=1)
+
+
+class CleanClip:
+    """Reads a clean clip with decord, which seeks well but misreads many users' files; with PyAV if it is absent."""
+
+    def __init__(self, path: UPath) -> None:
+        self._decord = None
+        if importlib.util.find_spec("decord"):
+            import decord
+
+            source = str(path) if isinstance(path, Path) else io.BytesIO(path.read_bytes())
+            self._decord = decord.VideoReader(source, num_threads=1)
+        else:
+            self._video = Video(path)
+
+    def __getitem__(self, index: int) -> Frame:
+        return next(self.read(range(index, index + 1)))
+
+    def read(self, frames: range) -> Iterator[Frame]:
+        """Decodes one group of pictures at a time, since a window of 4K frames is 2 GB."""
+        if self._decord is None:
+            yield from self._video.frames(span=frames)
+        else:
+            for _, group in groupby(frames, lambda index: index // GOP_SIZE):
+                block = self._decord.get_batch(list(group)).asnumpy()
+                self._decord.seek(0)  # or its thread decodes the rest of the clip into memory meanwhile
+                yield from block

@@ -33,7 +33,7 @@ class Sound:
 
     @classmethod
     def of(cls, video: Video) -> "Sound":
-        return cls(video.path, video.origin, video.timeline.end if video.is_cut_short else None)
+        return cls(video.path, video.origin, video.timeline.end if video.is_trimmed else None)
 
     @classmethod
     def from_file(cls, path: UPath, length: Fraction) -> "Sound":

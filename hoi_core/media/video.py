@@ -89,7 +89,7 @@ class Video:
             stamps, duration, _ = self.index
             self._skip = bisect_left(stamps, file_start + round(start / time_base)) if start else 0
             stop = len(stamps) if end is None else bisect_left(stamps, file_start + round(end / time_base))
-            self.is_cut_short = end is not None or (limit is not None and self._skip + limit < stop)
+            self.is_trimmed = end is not None or (limit is not None and self._skip + limit < stop)
             stop = stop if limit is None else min(stop, self._skip + limit)
             if stop <= self._skip:
                 raise InputError(f"{self._name} has no frames{self._why_empty(container)}")

@@ -17,7 +17,7 @@ from hoi_core.layout.geometry import rotate_points
 from hoi_core.layout.placement import Layout
 from hoi_core.layout.product import Product
 from hoi_core.layout.view import View
-from hoi_core.media.morphology import dilate, fill_from
+from hoi_core.media.morphology import dilate, inpaint
 from hoi_core.metrics import extractors
 from hoi_core.metrics.scores import Scores
 
@@ -73,14 +73,14 @@ class Checker:
         assert self._dino
         return _embed(self._dino, _on_grey(self._layout.product))
 
-    def look_closely(self, index: int, result: Frame) -> None:
+    def embed(self, index: int, result: Frame) -> None:
         """Embeds the whole square around the product: masked by the photo's outline, anything would have its shape."""
         if self._dino:
             box = self._layout.boxes[index]
             pixel = CLOSE_UP * max(box[2:4]) / extractors.SIDE
             self._embeddings.append(_embed(self._dino, _crop_square(result, box, pixel, extractors.SIDE)))
 
-    def see(self, index: int, source: Frame, result: Frame) -> None:
+    def update(self, index: int, source: Frame, result: Frame) -> None:
         if index in self._starts:
             self._previous = None
             self._recent.clear()
@@ -104,7 +104,7 @@ class Checker:
         self._recent.append(labs := np.stack([_lab(before), _lab(after)]))
         if old.any():
             # Where the old object looks like its surroundings, nobody could tell whether it is gone.
-            background = _lab(fill_from(before, ~dilate(old, 2)))
+            background = _lab(inpaint(before, ~dilate(old, 2)))
             stands_out = _delta_e(labs[0], background) > SAME_COLOUR
             stays = _delta_e(*labs) < np.minimum(_delta_e(labs[1], background), SAME_COLOUR)
             uncovered = old & ~dilate(drawn[..., 3] > 0.1, 1)

@@ -25,11 +25,11 @@ def compute_dtype(cluster: Cluster) -> torch.dtype:
 
 def accelerate_sampling(transformer: Any, family: Family, device: torch.device) -> None:
     """Applies the recipe's LoRA, fp8, step cache and `torch.compile`, in place."""
-    from diffusers import FirstBlockCacheConfig, TaylorSeerCacheConfig
+    from diffusers import FirstBlockCacheConfig, TaylorSeerCacheConfig, loaders
 
     model, sampling, rendering = family.settings, family.settings.sampling, family.recipe.rendering
     if sampling.lora:
-        _merge_lora(transformer, family.lora_loader(), sampling.lora)
+        _merge_lora(transformer, getattr(loaders, family.lora_loader_name), sampling.lora)
     if sampling.fp8:
         _quantise(transformer, device)
     if sampling.reuse_below:

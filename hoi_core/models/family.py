@@ -4,6 +4,7 @@ import inspect
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar, TypeAlias
 
@@ -30,6 +31,8 @@ class Family(ABC):
     """All that is particular to one kind of DiT, with a recipe's settings for it. It holds no weights."""
 
     stage: ClassVar[Stage]
+    transformer_name: ClassVar[str]  # its class in diffusers, which is slow to import
+    lora_loader_name: ClassVar[str]  # the class in `diffusers.loaders` that converts its LoRA files
     published: ClassVar[dict[str, Config]]  # base models' departures from the class's defaults, for planning offline
     encoder_parts: ClassVar[tuple[str, ...]]  # a checkpoint's folders that the latents depend on
     text_parts: ClassVar[tuple[str, ...]]
@@ -42,13 +45,6 @@ class Family(ABC):
         self.recipe = recipe
         self.settings: Dit = recipe.model_of(self.stage)
         self.stride = CosineAutoencoder.stride if self.settings.codec.kind == "cosine" else self.vae_stride
-
-    @abstractmethod
-    def transformer_class(self) -> Any: ...
-
-    @abstractmethod
-    def lora_loader(self) -> Any:
-        """diffusers' class that converts this family's LoRA files."""
 
     @abstractmethod
     def load_vae(self, folder: Path, device: torch.device) -> Autoencoder: ...
@@ -87,6 +83,9 @@ class Family(ABC):
     @abstractmethod
     def init_from_scratch(self, weights: Tensors, config: Config) -> None:
         """Adjusts the class's random initial weights in place, for a DiT that has no base model."""
+
+    def transformer_class(self) -> Any:
+        return getattr(import_module("diffusers"), self.transformer_name)
 
     def token_count(self, config: Config, bucket: Bucket) -> int:
         """Image tokens that one sample puts through the DiT."""

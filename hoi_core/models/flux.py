@@ -17,6 +17,7 @@ class Flux(Family):
     """Fill checkpoints take condition and mask (1 = generate) as channels; dev and schnell, the condition as tokens."""
 
     stage = "keyframe"
+    transformer_name, lora_loader_name = "FluxTransformer2DModel", "FluxLoraLoaderMixin"
     published: ClassVar[dict[str, Config]] = {
         "black-forest-labs/FLUX.1-dev": {"guidance_embeds": True},
         "black-forest-labs/FLUX.1-Fill-dev": {"guidance_embeds": True, "in_channels": 384, "out_channels": 64},
@@ -26,16 +27,6 @@ class Flux(Family):
     text_parts = ("tokenizer", "text_encoder", "tokenizer_2", "text_encoder_2")
     text_joins_the_sequence = True
     settings: KeyframeDit
-
-    def transformer_class(self) -> Any:
-        from diffusers import FluxTransformer2DModel
-
-        return FluxTransformer2DModel
-
-    def lora_loader(self) -> Any:
-        from diffusers.loaders import FluxLoraLoaderMixin
-
-        return FluxLoraLoaderMixin
 
     def load_vae(self, folder: Path, device: torch.device) -> "FluxAutoencoder":
         from diffusers import AutoencoderKL

@@ -1,15 +1,26 @@
-"""Fetches pretrained models in the hub's layout, and loads them strictly."""
+"""Fetches pretrained models in the hub's layout and loads them strictly, or checks that a machine could."""
 
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from huggingface_hub import (
+    constants,
+    errors,
+    get_hf_file_metadata,
+    get_token,
+    hf_hub_url,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 
-from hoi_core.errors import ModelError
+from hoi_core.errors import InputError, ModelError, reason_of
 from hoi_core.recipe import Base
+from hoi_core.store import locate, require_folder
 
 SAFE_FILES = ("*.json", "*.safetensors", "*.txt", "*.model")  # everything but pickled weights
 LOAD_LOCK = threading.Lock()  # transformers patches torch while it loads a model, and a service tracks in threads
@@ -19,8 +30,6 @@ def fetch(base: Base, *parts: str, files: tuple[str, ...] = SAFE_FILES) -> Path:
     """A local folder with `parts` (such as "vae") of `base`, which is a folder or a hub id."""
     folder = Path(base.model).expanduser()
     if not folder.is_dir():
-        from huggingface_hub import snapshot_download
-
         try:
             patterns = [f"{part}/{pattern}" for part in parts for pattern in files]
             folder = Path(snapshot_download(base.model, revision=base.revision, allow_patterns=patterns))
@@ -76,3 +85,49 @@ def load_strictly(model_class: Any, folder: Path, dtype: torch.dtype = torch.flo
     options: dict[str, Any] = {"torch_dtype" if issubclass(model_class, diffusers.ModelMixin) else "dtype": dtype}
     with loading(str(folder), RuntimeError):
         return from_pretrained(model_class, str(folder), str(folder), exact=True, **options).requires_grad_(False)
+
+
+class ModelRef(NamedTuple):
+    model: str  # a hub id or a folder
+    revision: str | None
+    file: str  # one that is gated if the weights are
+
+
+class Obstacle(NamedTuple):
+    finding: str
+    remedy: str
+    may_work: bool = False
+
+
+def check_access(wanted: list[ModelRef]) -> list[Obstacle | None]:
+    with ThreadPoolExecutor() as pool:  # behind a firewall each waits for its timeout
+        return list(pool.map(_obstacle_to, wanted))
+
+
+def unreachable(cause: str) -> Obstacle:
+    return Obstacle(f"cannot be fetched ({cause})", "open the hub to the nodes, set HF_ENDPOINT, or fill HF_HOME")
+
+
+def _obstacle_to(wanted: ModelRef) -> Obstacle | None:
+    model, revision, file = wanted
+    if (folder := Path(model).expanduser()).is_dir():
+        return None if (folder / file).exists() else Obstacle(f"has no {file}", "name a folder in the hub's layout")
+    try:
+        is_cached = isinstance(try_to_load_from_cache(model, file, revision=revision), str)
+        get_hf_file_metadata(hf_hub_url(model, file, revision=revision), timeout=8)
+        require_folder(locate(constants.HF_HUB_CACHE))
+    except errors.HFValidationError:
+        return Obstacle("is neither a folder nor a hub id", "mount the folder on every node")
+    except errors.GatedRepoError:
+        if get_token():
+            return Obstacle("is gated, and HF_TOKEN does not open it", f"accept its terms at huggingface.co/{model}")
+        return Obstacle("is gated", f"accept its terms at huggingface.co/{model}, and set HF_TOKEN on every node")
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.EntryNotFoundError):
+        return Obstacle("is not on the hub", "check its name and revision in the recipe, and HF_TOKEN if it is private")
+    except InputError as error:
+        return Obstacle(f"has nowhere to go ({error})", "point HF_HOME at a writable disk", is_cached)
+    except Exception as error:
+        if is_cached:
+            return Obstacle("is in the cache, but the hub does not answer", "make sure that the copy is whole", True)
+        return unreachable(reason_of(error).strip().splitlines()[0])
+    return None

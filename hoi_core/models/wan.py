@@ -21,6 +21,7 @@ I2V = {"in_channels": 36, "image_dim": 1280}
 
 class Wan(Family):
     stage = "video"
+    transformer_name, lora_loader_name = "WanTransformer3DModel", "WanLoraLoaderMixin"
     published: ClassVar[dict[str, Config]] = {
         "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers": I2V | {"added_kv_proj_dim": 5120},
         "weizhou03/Wan2.1-Fun-1.3B-InP-Diffusers": I2V
@@ -29,16 +30,6 @@ class Wan(Family):
     encoder_parts = ("vae", "image_encoder", "image_processor")
     text_parts = ("tokenizer", "text_encoder")
     unused_weights = ("norm_added_q",)
-
-    def transformer_class(self) -> Any:
-        from diffusers import WanTransformer3DModel
-
-        return WanTransformer3DModel
-
-    def lora_loader(self) -> Any:
-        from diffusers.loaders import WanLoraLoaderMixin
-
-        return WanLoraLoaderMixin
 
     def load_vae(self, folder: Path, device: torch.device) -> "WanAutoencoder":
         from diffusers import AutoencoderKLWan

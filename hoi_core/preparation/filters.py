@@ -8,7 +8,7 @@ from hoi_core.arrays import Mask
 from hoi_core.errors import TaskError
 from hoi_core.layout.geometry import runs
 from hoi_core.recipe import Recipe
-from hoi_core.tracking.likeness import jumps
+from hoi_core.tracking.reid import jumps
 from hoi_core.tracking.sam import bounding_rect
 
 SCENERY = 0.7  # share of the frame beyond which a mask has spilled over the scene

@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 from hoi_core.dataset.shards import stored_shards
 from hoi_core.effects import Affects
-from hoi_core.listing import stamps_of
+from hoi_core.listing import file_versions
 from hoi_core.preparation.items import RETRIED_BY_A_RERUN, Item
 from hoi_core.preparation.stages import Workspace
 from hoi_core.store import fingerprint, read_json, write_json
@@ -21,7 +21,7 @@ class Ledger:
     def __init__(self, workspace: Workspace, rows: list[VideoRow]) -> None:
         self._path = workspace.root / "ledger.json"
         settings = fingerprint(workspace.recipe.dump(Affects.CLIPS), workspace.encoding, version("idit-hoi"))
-        self._stamps = stamps_of({name for row in rows for name in (row.video, row.mask) if name})
+        self._versions = file_versions({name for row in rows for name in (row.video, row.mask) if name})
         self._keys = {row.id: self._key(row, settings) for row in rows}
         stored = read_json(self._path, "ledger", VERSION)["clips"] if self._path.exists() else {}
         shards = stored_shards(workspace.root)
@@ -33,7 +33,7 @@ class Ledger:
                     self.known[row.id] = item
 
     def size_of(self, row: VideoRow) -> int:
-        return self._stamps[row.video].size
+        return self._versions[row.video].size
 
     def save(self, items: Iterable[Item]) -> None:
         entries = {
@@ -44,10 +44,10 @@ class Ledger:
         write_json(self._path, {"version": VERSION, "clips": entries})
 
     def _key(self, row: VideoRow, settings: str) -> str | None:
-        stamps = [self._stamps[name] for name in (row.video, row.mask) if name]
-        if not all(stamp.mark for stamp in stamps):
+        versions = [self._versions[name] for name in (row.video, row.mask) if name]
+        if not all(one.mark for one in versions):
             return None
-        return fingerprint(row.model_dump(exclude=LABELS), stamps, settings)
+        return fingerprint(row.model_dump(exclude=LABELS), versions, settings)
 
 
 def _is_lasting(item: Item) -> bool:

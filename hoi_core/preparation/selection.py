@@ -1,18 +1,29 @@
-"""From finished items to a manifest: what is in, in which split, and why the rest is not."""
+"""From finished items to a manifest: what is in, in which split, and why the rest is not, duplicates among it."""
 
-from collections import Counter
+from base64 import b64decode, b64encode
+from collections import Counter, defaultdict
 from typing import Any
 
+import cv2
+import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
+from scipy.spatial import KDTree
 
 from hoi_core.dataset.manifest import Clip, Gap, Manifest, Rejection, Shard, Split
 from hoi_core.effects import Affects
 from hoi_core.errors import InputError
-from hoi_core.preparation.duplicates import mark_duplicates
+from hoi_core.media.masks import Masks
+from hoi_core.media.mp4 import CleanClip
 from hoi_core.preparation.items import Item, Part, Problem
 from hoi_core.preparation.stages import Workspace
 from hoi_core.store import seed_from
 from hoi_core.tables.rows import VideoRow
+
+GRID, OBJECT_GRID = 8, 3  # cells a side
+INDEXED = 16  # cells; a tree over all of them would prune nothing
+# Levels of 255, in any one cell. Two takes in one studio must differ, and a perceptual hash would match them.
+TOLERANCE = 10
+MASK_LEVEL = 50  # of a full cell: two tracks of one object may differ by a fifth of a cell
 
 
 def select(items: list[Item], workspace: Workspace) -> Manifest:
@@ -102,3 +113,36 @@ def _linked_groups(items: list[Item]) -> list[str]:
             linked.merge(first, other)
     first_names = {linked[min(names)]: min(names) for names in linked.subsets()}
     return [first_names[linked[names[0]]] for names in ties]
+
+
+def signature_of(clip: CleanClip, masks: Masks) -> str:
+    """A thumbnail signature: three frames on a coarse grid, with the object's place and colours."""
+    cells = []
+    for index in np.linspace(0, len(masks) - 1, 3).round().astype(int).tolist():
+        frame, mask = clip[index], masks[index].astype(np.uint8)
+        x, y, width, height = cv2.boundingRect(mask)
+        close_up = frame[y : y + height, x : x + width] if width else frame
+        for picture, grid in ((np.dstack([frame, MASK_LEVEL * mask]), GRID), (close_up, OBJECT_GRID)):
+            cells.append(cv2.resize(picture, (grid, grid), interpolation=cv2.INTER_AREA).tobytes())
+    return b64encode(b"".join(cells)).decode()
+
+
+def mark_duplicates(items: list[Item]) -> None:
+    """Rejects all but one of equal parts: the one with the most pixels stays, and then that with the first id."""
+    by_length: dict[int, list[tuple[Item, Part]]] = defaultdict(list)
+    for item in sorted(items, key=lambda item: (-item.scan.width * item.scan.height if item.scan else 0, item.row.id)):
+        for part in item.open_parts:
+            by_length[len(part.frames)].append((item, part))
+    for group in by_length.values():
+        signatures = np.array([np.frombuffer(b64decode(part.signature), np.uint8) for _, part in group])
+        telling = signatures[:, np.argsort(signatures.std(axis=0), kind="stable")[-INDEXED:]]
+        tree = KDTree(telling)
+        for position, (item, part) in enumerate(group):
+            if part.problem:
+                continue
+            near = np.array(tree.query_ball_point(telling[position], TOLERANCE, p=np.inf))
+            for other in near[
+                np.abs(signatures[near].astype(np.int16) - signatures[position]).max(axis=1) <= TOLERANCE
+            ]:
+                if other > position and not (twin := group[other][1]).problem:
+                    twin.problem = Problem(kind="duplicate", reason=f"the same footage as {item.row.id}")

@@ -16,20 +16,20 @@ from hoi_core.dataset.shards import describe_shard, shard_path, thumbnail_path, 
 from hoi_core.errors import TaskError, reading_input
 from hoi_core.layout.hole import Keep
 from hoi_core.layout.product import Product
-from hoi_core.listing import remembered_digest
-from hoi_core.media.clean_clips import CleanClip, write_clean_clip
+from hoi_core.listing import cached_digest
+from hoi_core.media.mp4 import CleanClip, write_clean_clip
 from hoi_core.media.shots import find_cuts, shots_of, split_frames
 from hoi_core.media.video import Video
 from hoi_core.models.conditioning import Conditioner
 from hoi_core.models.families import family_of
-from hoi_core.preparation.duplicates import signature_of
 from hoi_core.preparation.filters import usable_runs
 from hoi_core.preparation.items import Item, Part, Problem, Scan
+from hoi_core.preparation.selection import signature_of
 from hoi_core.recipe import STAGES, Recipe, Stage
 from hoi_core.reports.pictures import write_thumbnail
 from hoi_core.store import fingerprint, locate, read_json, seed_from, write_json
 from hoi_core.tracking.boxes import fit_boxes
-from hoi_core.tracking.reference import clearest_frame, cut_reference
+from hoi_core.tracking.cutout import cut_reference, least_occluded_frame
 from hoi_core.tracking.target import Target
 from hoi_core.tracking.track import Track, track_path
 from hoi_core.tracking.tracker import Tracker
@@ -79,7 +79,7 @@ class CutStage(ClipStage):
         row, path, video = item.row, locate(item.row.video), None
         Target.of(item.row)  # refuses a row that says two things
         with reading_input():
-            item.source = remembered_digest(path, "video", self.workspace.cache)
+            item.source = cached_digest(path, "video", self.workspace.cache)
         key = fingerprint(item.source, row.start, row.end)
         scan_path = self.workspace.cache / "scans" / f"{key}.json"
         if scan_path.exists():
@@ -187,7 +187,7 @@ class LatentStage(ClipStage):
 
         keep = Keep(track.faces) if self.recipe.hole.keep_faces else None
         clip = TrainingClip(
-            masks[0].shape, boxes, keep, clean.read, lambda window: reference(clearest_frame(boxes, window))
+            masks[0].shape, boxes, keep, clean.read, lambda window: reference(least_occluded_frame(boxes, window))
         )
         shown = next(draw_pairs(clip, self.recipe, seed))
         index = shown.frames[len(shown.frames) // 2]

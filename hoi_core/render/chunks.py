@@ -9,7 +9,7 @@ from upath import UPath
 
 from hoi_core.arrays import Frame
 from hoi_core.errors import InputError
-from hoi_core.listing import remembered_digest, remove_folder
+from hoi_core.listing import cached_digest, remove_folder
 from hoi_core.media.mp4 import join_mp4, write_mp4
 from hoi_core.media.sound import Sound
 from hoi_core.metrics.checks import Checker
@@ -59,9 +59,9 @@ def encode_chunk(plan: FilePlan, chunk: ChunkTask, with_checks: bool = True) -> 
 def _finished_frames(plan: FilePlan, chunk: ChunkTask, checker: Checker | None) -> Iterator[Frame]:
     for index, source, result in plan.compose(chunk.frames):
         if checker:
-            checker.see(index, source, result)
+            checker.update(index, source, result)
         if checker and index == _middle(chunk.frames):
-            checker.look_closely(index, result)
+            checker.embed(index, result)
             write_preview(plan.path(chunk, "jpg"), source, result, plan.layout, index)
         yield result
 
@@ -77,7 +77,7 @@ def is_encoded(plan: FilePlan) -> bool:
 def join_chunks(plan: FilePlan, out: UPath, sound: Sound | None) -> Iterator[tuple[Outcome, UPath]]:
     """Muxes the chunks into `out`, which appears when the block ends. Yields the outcome and a preview."""
     began, video, chunks = time.monotonic(), plan.video, _all_chunks(plan)
-    if remembered_digest(video.path, "video", locate(plan.spec.cache)) != plan.spec.video.content:
+    if cached_digest(video.path, "video", locate(plan.spec.cache)) != plan.spec.video.content:
         remove_folder(plan.folder)
         raise InputError(f"video {video.path} changed while it was rendered")
     metas = {chunk: ChunkMeta(**read_json(plan.path(chunk, "json"), "chunk", VERSION)) for chunk in chunks}

@@ -5,9 +5,8 @@ import numpy as np
 
 from hoi_core.arrays import Array, Frame, Mask
 from hoi_core.effects import Affects
-from hoi_core.layout.hole import margin
-from hoi_core.layout.paste import paste_back
-from hoi_core.media.morphology import convex_hull, dilate, fill_from, without_holes
+from hoi_core.layout.hole import margin, paste_back
+from hoi_core.media.morphology import convex_hull, dilate, fill_holes, inpaint
 from hoi_core.recipe import Recipe
 from hoi_core.render.generator import FrameGenerator, Generator, SwapInputs
 
@@ -37,12 +36,12 @@ class SourceGenerator(Generator):
 
 def _swap(source: Frame, old: Mask, hand: Mask, product: Array, slack: float) -> Frame:
     """Inpaints the old object and composites the product. The object may reach `slack` pixels past its mask."""
-    old = old | without_holes(old) & ~hand  # SAM leaves out bright reflections
+    old = old | fill_holes(old) & ~hand  # SAM leaves out bright reflections
     hand = hand & ~dilate(old, 1)  # the hand's rim is tinted by the old object
     gone = dilate(old, slack)
     # Skin is kept out of the fill, or it would smear across the background.
     known = ~dilate(old, 1.5 * slack) & ~dilate(hand, slack)
-    background = fill_from(source, known if known.any() else ~old).astype(np.float32)
+    background = inpaint(source, known if known.any() else ~old).astype(np.float32)
     crop = _over(background, source.astype(np.float32), _soft(gone, slack / 4))
 
     hand_alpha = _soft(hand, 0.8)

@@ -9,10 +9,10 @@ import numpy as np
 
 from hoi_core.arrays import Array, Frame
 from hoi_core.layout.geometry import side
-from hoi_core.layout.paste import paste_back
+from hoi_core.layout.hole import paste_back
 from hoi_core.layout.placement import Layout
 from hoi_core.layout.view import View
-from hoi_core.media.morphology import convex_hull, dilate, without_holes
+from hoi_core.media.morphology import convex_hull, dilate, fill_holes
 from hoi_core.recipe import Paste
 
 BLUR = 1.2  # the view's pixels: what is finer than this counts as detail
@@ -33,7 +33,7 @@ def finish_frame(source: Frame, crop: Frame, view: View, layout: Layout, index: 
     coarse = _blurred(to_photo, sigma)
     kept: Array | float = 0.0
     if settings.source_within and layout.old is not None:
-        old, unit = without_holes(layout.old[index][inner.slices]), float(side(layout.holes.objects[index, 0]))
+        old, unit = fill_holes(layout.old[index][inner.slices]), float(side(layout.holes.objects[index, 0]))
         beside, on_the_grip = (
             _blurred(mask.astype(np.float32), max(SLACK * unit, 1) / 2)[..., None]
             for mask in (~dilate(old, 1.5 * max(SLACK * unit, 1)), dilate(convex_hull(old), GRIP * unit))

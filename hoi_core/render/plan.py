@@ -10,7 +10,7 @@ Each task stores its result in the plan's folder, so any worker can take the nex
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 
@@ -149,9 +149,7 @@ class FilePlan(RenderPlan):
         return self.video.frames(span=frames)
 
 
-class PlanCache:
-    """A worker's LRU cache of render plans, since it meets many tasks of the same few videos."""
-
-    def __init__(self, *renderers: Renderer) -> None:
-        by_kind = {renderer.kind: renderer for renderer in renderers}
-        self.get = lru_cache(maxsize=8)(lambda spec: FilePlan(by_kind[spec.renderer], spec))
+def plan_cache(*renderers: Renderer) -> Callable[[RenderSpec], FilePlan]:
+    """An LRU cache of render plans, since a worker meets many tasks of the same few videos."""
+    by_kind = {renderer.kind: renderer for renderer in renderers}
+    return lru_cache(maxsize=8)(lambda spec: FilePlan(by_kind[spec.renderer], spec))

@@ -13,7 +13,7 @@ import torch
 from upath import UPath
 
 from hoi_core.arrays import Frame
-from hoi_core.layout.paste import anchor_colour
+from hoi_core.layout.hole import anchor_colour
 from hoi_core.models.autoencoder import GROUP
 from hoi_core.models.conditioning import Window, to_frames
 from hoi_core.render.plan import RenderPlan

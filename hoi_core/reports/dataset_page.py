@@ -9,7 +9,7 @@ from upath import UPath
 
 from hoi_core.dataset.manifest import Manifest, Shard
 from hoi_core.dataset.shards import thumbnail_path
-from hoi_core.listing import REQUESTS_AT_ONCE
+from hoi_core.listing import MAX_REQUESTS
 from hoi_core.reports.pages import write_html
 from hoi_core.store import fingerprint
 
@@ -25,7 +25,7 @@ def write_dataset_page(root: UPath, manifest: Manifest, is_committed: bool = Tru
     sure = [pair for pair in shuffled if not pair[1].doubtful]
     shown = [*doubtful[: max(MAX_THUMBNAILS // 2, MAX_THUMBNAILS - len(sure))], *sure][:MAX_THUMBNAILS]
     shown.sort(key=lambda pair: (not pair[1].doubtful, pair[0].id, pair[1].start))
-    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+    with ThreadPoolExecutor(MAX_REQUESTS) as pool:
         pictures = list(pool.map(lambda pair: _base64_thumbnail(root, pair[1]), shown))
 
     rejected, gaps = defaultdict(list), defaultdict(list)

@@ -10,7 +10,7 @@ from typing import Annotated, Literal, TypeAlias
 from pydantic import BaseModel, ConfigDict, Field
 from upath import UPath
 
-from hoi_core.listing import REQUESTS_AT_ONCE, files_under, remove_partial_files
+from hoi_core.listing import MAX_REQUESTS, files_under, remove_partial_files
 from hoi_core.metrics.scores import Scores
 from hoi_core.render.generator import RendererKind
 from hoi_core.service.settings import Settings
@@ -116,7 +116,7 @@ class JobFiles:
 
     def load(self) -> list[StoredJob]:
         paths = [self._live / name for name in sorted(files_under(self._live)) if name.endswith(".json")]
-        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        with ThreadPoolExecutor(MAX_REQUESTS) as pool:
             return list(pool.map(_read, paths))
 
     def expired(self, job_id: str) -> StoredJob | None:

@@ -1,13 +1,12 @@
 """The service's Prometheus metrics. Counters start at 0 with the process."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from hoi_core.service.jobs import Status
-from hoi_core.service.semaphore import PrioritySemaphore
 
 SECONDS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000, 10_000)
 
@@ -26,7 +25,7 @@ class ServiceMetrics:
         for status in set(get_args(Status)) - {"expired"}:
             jobs.labels(status).set_function(partial(count, status))
 
-    def watch_queues(self, slots: dict[str, PrioritySemaphore]) -> None:
+    def watch_queues(self, pools: Iterable[str], count: Callable[[str], int]) -> None:
         waiting = Gauge("hoi_tasks_waiting", "Tasks that wait for a worker", ["task"], registry=self.registry)
-        for task, semaphore in slots.items():
-            waiting.labels(task).set_function(partial(getattr, semaphore, "waiting"))
+        for pool in pools:
+            waiting.labels(pool).set_function(partial(count, pool))

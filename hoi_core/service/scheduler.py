@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
@@ -13,7 +15,6 @@ from hoi_core.render.plan import RenderSpec
 from hoi_core.render.tasks import ChunkTask, Task
 from hoi_core.service.jobs import StoredJob
 from hoi_core.service.metrics import ServiceMetrics
-from hoi_core.service.semaphore import PrioritySemaphore
 from hoi_core.service.workers import JobPlan
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,44 @@ MOST_TRIES, LONGEST_PAUSE = 15, 60  # some ten minutes of a store being down
 
 
 class WorkerLost(Exception):
-    pass
+    """A replica died during a call."""
+
+
+class PrioritySemaphore:
+    """Limits the calls to a pool of workers. Previews go first, and the rest in order of arrival."""
+
+    def __init__(self, slots: int, kept_for_previews: int = 0) -> None:
+        self.most_slots, self._slots, self._kept, self._busy = slots, slots, kept_for_previews, 0
+        self._queues: dict[bool, deque[asyncio.Future[None]]] = {True: deque(), False: deque()}
+
+    @property
+    def waiting(self) -> int:
+        return sum(not turn.done() for queue in self._queues.values() for turn in queue)
+
+    def resize(self, slots: int) -> None:
+        """Sets the slots to those of the workers that are up. A call that queued in Serve could not be overtaken."""
+        self._slots = slots
+        self._admit()
+
+    @asynccontextmanager
+    async def slot(self, is_preview: bool) -> AsyncIterator[None]:
+        turn = asyncio.get_running_loop().create_future()
+        self._queues[is_preview].append(turn)
+        self._admit()
+        try:
+            await turn
+            yield
+        finally:
+            if not turn.cancelled():
+                self._busy -= 1
+                self._admit()
+
+    def _admit(self) -> None:
+        for is_preview, queue in self._queues.items():
+            while queue and self._busy < self._slots - (0 if is_preview else self._kept):
+                if not (turn := queue.popleft()).cancelled():
+                    self._busy += 1
+                    turn.set_result(None)
 
 
 @dataclass(frozen=True)
@@ -41,7 +79,7 @@ class Scheduler:
     def __init__(self, workers: Workers, metrics: ServiceMetrics) -> None:
         self._workers, self._metrics = workers, metrics
         self._slots = workers.slots | {"finish": workers.slots["encode"]}
-        metrics.watch_queues(workers.slots)
+        metrics.watch_queues(workers.slots, lambda pool: workers.slots[pool].waiting)
         self._tracking: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def run(self, job: StoredJob) -> tuple[RenderSpec, Outcome | None]:

@@ -13,7 +13,7 @@ from hoi_core.media.sound import Sound
 from hoi_core.progress import interruptible
 from hoi_core.render.chunks import Outcome, encode_chunk, join_chunks
 from hoi_core.render.draft import SourceGenerator
-from hoi_core.render.plan import VERSION, FilePlan, PlanCache, RenderSpec
+from hoi_core.render.plan import VERSION, FilePlan, RenderSpec, plan_cache
 from hoi_core.render.renderer import Renderer
 from hoi_core.render.tasks import ChunkTask, Task, WindowTask
 from hoi_core.render.worker import WindowWorker
@@ -82,7 +82,7 @@ class RenderWorker:
     """Runs window tasks, of several jobs in one batch."""
 
     def __init__(self, model: Renderer, device: str) -> None:
-        self._worker, self._plans = WindowWorker(model, device), PlanCache(model)
+        self._worker, self._plan_of = WindowWorker(model, device), plan_cache(model)
 
     def render(self, batch: list[tuple[RenderSpec, WindowTask]]) -> list[TaskError | None]:
         """Returns each task's error. After one, each is run alone, so that a job cannot fail the others."""
@@ -92,23 +92,23 @@ class RenderWorker:
 
     @_returning_errors
     def _render(self, batch: list[tuple[RenderSpec, WindowTask]]) -> None:
-        self._worker.run([(self._plans.get(spec), task) for spec, task in batch])
+        self._worker.run([(self._plan_of(spec), task) for spec, task in batch])
 
 
 class EncodeWorker:
     """Runs chunk tasks, and writes a job's result."""
 
     def __init__(self, model: Renderer, settings: Settings) -> None:
-        self._settings, self._plans = settings, PlanCache(*renderers_for(model).values())
+        self._settings, self._plan_of = settings, plan_cache(*renderers_for(model).values())
 
     @_returning_errors
     def encode(self, spec: RenderSpec, chunk: ChunkTask) -> None:
-        encode_chunk(self._plans.get(spec), chunk)
+        encode_chunk(self._plan_of(spec), chunk)
 
     @_returning_errors
     def finish(self, job: StoredJob, spec: RenderSpec) -> Outcome | None:
         """Joins the chunks, or stores a key frame's picture. A result from before a crash is not written again."""
-        plan, result, picture = self._plans.get(spec), self._settings.result(job.id), self._settings.picture(job.id)
+        plan, result, picture = self._plan_of(spec), self._settings.result(job.id), self._settings.picture(job.id)
         if job.request.kind == "keyframe":
             ((_, _, frame),) = plan.compose(plan.layout.appearances[0][:1])
             with atomic_write(picture) as file:

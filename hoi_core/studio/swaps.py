@@ -12,7 +12,7 @@ from hoi_core.arrays import Array, Frame
 from hoi_core.bundle import Bundle
 from hoi_core.layout.placement import Layout, plan_swap
 from hoi_core.layout.product import Product
-from hoi_core.metrics.pixels import psnr
+from hoi_core.metrics.quality import psnr
 from hoi_core.models.family import Tensors
 from hoi_core.recipe import Recipe
 from hoi_core.render.dit import KeyframeGenerator, VideoGenerator

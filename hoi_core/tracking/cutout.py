@@ -1,14 +1,15 @@
-"""Cuts the product out of its photo: by a given mask or the photo's own alpha, else with SAM."""
+"""Cuts a product out of its photo, or out of a tracked frame as a training pair's reference."""
 
 import cv2
 import numpy as np
 from PIL import Image
 
-from hoi_core.arrays import Frame, Mask
+from hoi_core.arrays import Boxes, Frame, Mask
 from hoi_core.errors import InputError
+from hoi_core.layout.geometry import BoxTrack, corners, side
 from hoi_core.layout.product import Product
 from hoi_core.media.masks import mask_levels
-from hoi_core.media.morphology import dilate
+from hoi_core.media.morphology import convex_hull, dilate, inpaint
 from hoi_core.store import locate
 from hoi_core.tables.rows import ProductRow
 from hoi_core.tracking.sam import Prompt, Sam, bounding_rect, full_mask, stability, without_specks
@@ -16,6 +17,7 @@ from hoi_core.tracking.target import Box, check_box
 
 WORKING_SIDE = 1536  # larger photos are scaled down to this first
 NO_OBJECT = "found no object in the product photo: give a product box, or a photo with transparency"
+FINGER_GAP = 0.4  # of the object's side: narrower notches in its mask are taken for fingers
 
 
 def given_outline(photo: Image.Image, row: ProductRow) -> Product | None:
@@ -77,3 +79,33 @@ def _clean_mask(mask: Mask) -> Mask:
     mask = without_specks(mask)
     _, labels, stats, _ = cv2.connectedComponentsWithStats((~mask).astype(np.uint8))
     return mask | (stats[:, cv2.CC_STAT_AREA] < 0.015 * mask.sum())[labels]
+
+
+def least_occluded_frame(boxes: BoxTrack, window: range) -> int:
+    """The least occluded frame, from outside `window` unless those show much less of the object.
+
+    It is of the same appearance, since what comes back may be another product.
+    """
+    frames = next(frames for frames in boxes.appearances if window.start in frames)
+    ranks = boxes.visibility.copy()
+    ranks[window.start : window.stop] *= 0.5
+    return frames[int(ranks[frames].argmax())]
+
+
+def cut_reference(frame: Frame, mask: Mask, box: Boxes) -> Product:
+    """Cuts the object out upright, and inpaints finger-shaped gaps, which would leak where the fingers go."""
+    radius = FINGER_GAP * float(side(box))
+    pad = int(radius) + 2
+    width, height = np.maximum(np.rint(box[2:4]), 2).astype(int).tolist()
+    upright = np.array([(0, 0), (width, 0), (width, height)]) + pad
+    warp = cv2.getAffineTransform((corners(box)[:3] - 0.5).astype(np.float32), (upright - 0.5).astype(np.float32))
+    size = (width + 2 * pad, height + 2 * pad)
+    colours = cv2.warpAffine(frame, warp, size, flags=cv2.INTER_CUBIC, borderMode=cv2.BORDER_REPLICATE)
+    coverage = cv2.warpAffine(mask.astype(np.float32), warp, size)
+    visible = coverage > 0.5 * coverage.max()
+    outline = dilate(dilate(visible, radius), -radius) & convex_hull(visible) | visible
+    if cv2.connectedComponents(dilate(visible, -0.05 * float(side(box))).astype(np.uint8))[0] > 2:
+        outline = convex_hull(visible) | visible  # a whole hand parts it, and would leave a waist
+    core = dilate(visible, -max(0.012 * float(side(box)), 1))  # edge pixels are part skin or background
+    alpha = cv2.GaussianBlur(255 * outline.astype(np.uint8), (0, 0), 0.5)
+    return Product(Image.fromarray(np.dstack([inpaint(colours, core if core.any() else visible), alpha])))

@@ -8,7 +8,7 @@ import numpy as np
 from hoi_core.arrays import Array, Frame, Mask
 from hoi_core.media.morphology import convex_hull, dilate
 from hoi_core.tracking.detector import Detection
-from hoi_core.tracking.likeness import palette
+from hoi_core.tracking.reid import palette
 from hoi_core.tracking.sam import Prompt, Sam, full_mask
 
 SIDE = 480  # pixels at which contact and motion are measured

@@ -48,7 +48,7 @@ def _detect(frame: Frame) -> list[tuple[float, float, float]]:
     return [(hit["c"] + hit["width"] / 2, hit["r"] + hit["height"] / 2, float(hit["width"])) for hit in hits]
 
 
-def steady_faces(sightings: Sequence[Sighting], count: int, fps: float, cuts: Sequence[int]) -> Array:
+def smooth_faces(sightings: Sequence[Sighting], count: int, fps: float, cuts: Sequence[int]) -> Array:
     """(N, F, 4) x0, y0, x1, y1 of the faces on every frame; NaN where there are fewer than F."""
     slots: list[Array] = []
     for shot in shots_of(count, cuts):

@@ -14,8 +14,8 @@ from hoi_core.progress import progress
 from hoi_core.recipe import Tracking
 from hoi_core.tracking.detector import PEOPLE, Detector
 from hoi_core.tracking.evidence import Evidence, score_objects
-from hoi_core.tracking.finding import Candidate, Finding
 from hoi_core.tracking.sam import Sam
+from hoi_core.tracking.target import Candidate, Finding
 
 SIDE = 1344  # pixels; detectors see no more
 MOTION_SECONDS = 0.3

@@ -12,7 +12,7 @@ from hoi_core.media.masks import Masks
 from hoi_core.media.morphology import convex_hull, dilate
 from hoi_core.media.shots import shots_of, split_frames
 from hoi_core.media.video import Video
-from hoi_core.tracking.both_ways import TrackPrompt, follow_both_ways
+from hoi_core.tracking.propagate import TrackPrompt, follow_both_ways
 from hoi_core.tracking.sam import CONTEXT, INSIDE, OUTSIDE, Prompt, Rect, Sam, full_mask, square_around, without_specks
 
 FRAMES_TRIED = 5

@@ -1,7 +1,8 @@
-"""How a user says which object in a video is the held one."""
+"""Which object is held: as the user's prompt says it, or as the detector found it."""
 
 from dataclasses import dataclass
 
+from pydantic import BaseModel
 from upath import UPath
 
 from hoi_core.errors import InputError
@@ -10,6 +11,9 @@ from hoi_core.store import locate
 from hoi_core.tables.rows import VideoRow
 
 Box = tuple[float, float, float, float]  # x0, y0, x1, y1
+MIN_SCORE = 0.1  # below it nothing counts as held
+SURE_SCORE = 0.25  # about the most that contact gives without motion
+RIVAL_SHARE = 0.8  # of the best score
 
 
 @dataclass(frozen=True)
@@ -61,3 +65,32 @@ def check_box(box: Box, size: tuple[int, int], name: str, picture: str) -> None:
 
 def _comma_separated(numbers: tuple[float, ...]) -> str:
     return ",".join(f"{number:g}" for number in numbers)
+
+
+class Candidate(BaseModel):
+    frame: int
+    box: Box
+    label: str  # the detector's, and often wrong
+    score: float
+
+
+class Finding(BaseModel):
+    candidates: list[Candidate]  # best first
+
+    @property
+    def held(self) -> Candidate | None:
+        return self.candidates[0] if self.candidates and self.candidates[0].score >= MIN_SCORE else None
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether something is held, but the evidence is weak, or about as strong for something else."""
+        if not self.held:
+            return False
+        has_rival = any(other.score >= RIVAL_SHARE * self.held.score for other in self.candidates[1:])
+        return has_rival or self.held.score < SURE_SCORE
+
+    def why_none(self, text: str | None) -> str:
+        if text:
+            return f"the detector saw no {text!r}"
+        seen = ", ".join(dict.fromkeys(candidate.label for candidate in self.candidates))
+        return "the detector saw nothing in a person's hand" + (f" (not held: {seen})" if seen else "")

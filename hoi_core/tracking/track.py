@@ -14,20 +14,20 @@ from hoi_core.layout.geometry import BoxTrack
 from hoi_core.media.masks import Masks
 from hoi_core.store import atomic_write, check_version
 from hoi_core.tracking.boxes import fit_boxes
-from hoi_core.tracking.faces import Sighting, steady_faces
-from hoi_core.tracking.finding import Finding
+from hoi_core.tracking.faces import Sighting, smooth_faces
+from hoi_core.tracking.target import Finding
 
 VERSION = 1
 ROW_GROUP = 256  # frames, so that a part of a long track is read alone
 
 
-class Notes(BaseModel):
+class TrackMeta(BaseModel):
     fps: float
     cuts: tuple[int, ...] = ()
     faces: list[Sighting] = []
     findings: list[Finding] = []  # one a shot, if a detector chose the object
 
-    def within(self, frames: range) -> "Notes":
+    def within(self, frames: range) -> "TrackMeta":
         """The notes of a video trimmed to `frames`."""
         cuts = tuple(cut - frames.start for cut in self.cuts if cut in frames[1:])
         faces = [seen._replace(frame=seen.frame - frames.start) for seen in self.faces if seen.frame in frames]
@@ -38,7 +38,7 @@ class Notes(BaseModel):
 class Track:
     key: str
     masks: Masks
-    notes: Notes
+    notes: TrackMeta
 
     @cached_property
     def boxes(self) -> BoxTrack:
@@ -47,7 +47,7 @@ class Track:
     @property
     def faces(self) -> Array:
         """(N, F, 4) the faces' rectangles on every frame."""
-        return steady_faces(self.notes.faces, len(self.masks), self.notes.fps, self.notes.cuts)
+        return smooth_faces(self.notes.faces, len(self.masks), self.notes.fps, self.notes.cuts)
 
     def save(self, cache: UPath) -> None:
         metadata = {"version": str(VERSION), "notes": self.notes.model_dump_json()}
@@ -68,7 +68,7 @@ class Track:
             groups = range(frames[0] // ROW_GROUP, frames[-1] // ROW_GROUP + 1)
             pngs = (png for group in groups for png in _read_pngs(file, group))
             masks = Masks(png for index, png in enumerate(pngs, groups[0] * ROW_GROUP) if index in frames)
-        return cls(key, masks, Notes(**json.loads(metadata[b"notes"])).within(frames))
+        return cls(key, masks, TrackMeta(**json.loads(metadata[b"notes"])).within(frames))
 
 
 class StoredMasks:

@@ -8,21 +8,20 @@ from upath import UPath
 
 from hoi_core.arrays import Frame, Mask
 from hoi_core.errors import InputError
-from hoi_core.listing import remembered_digest
+from hoi_core.listing import cached_digest
 from hoi_core.media.masks import Masks, masks_digest, read_masks
 from hoi_core.media.shots import find_cuts, shots_of
 from hoi_core.media.video import Video
 from hoi_core.recipe import Tracking
 from hoi_core.store import fingerprint
-from hoi_core.tracking.both_ways import TrackPrompt, follow_both_ways
 from hoi_core.tracking.faces import find_faces
 from hoi_core.tracking.finder import Finder
-from hoi_core.tracking.finding import Finding
 from hoi_core.tracking.fingers import track_fingers
-from hoi_core.tracking.likeness import drop_id_switches
+from hoi_core.tracking.propagate import TrackPrompt, follow_both_ways
+from hoi_core.tracking.reid import drop_id_switches
 from hoi_core.tracking.sam import Sam
-from hoi_core.tracking.target import Target
-from hoi_core.tracking.track import Notes, Track, track_path
+from hoi_core.tracking.target import Finding, Target
+from hoi_core.tracking.track import Track, TrackMeta, track_path
 
 Review = Callable[[list[Finding]], None]
 
@@ -44,7 +43,7 @@ class Tracker:
 
     def track(self, video: Video, target: Target, review: Review = lambda findings: None) -> Track:
         """Loads the cached track or makes it. `review` sees a detector's choice first, and may refuse it by raising."""
-        key = self.key(remembered_digest(video.path, "video", self.cache), video.start, video.end, target)
+        key = self.key(cached_digest(video.path, "video", self.cache), video.start, video.end, target)
         if not track_path(self.cache, key).exists():
             return self.follow(video, target, key, find_cuts(video), review)
         track = Track.load(self.cache, key)
@@ -72,7 +71,7 @@ class Tracker:
             masks = Masks.of(follow_both_ways(self.sam, video, prompts, "tracking the object", cuts))
             masks = drop_id_switches(video, masks, cuts, [prompt.anchor for prompt in prompts])
         faces = find_faces(video, cuts) if any(mask.any() for mask in masks) else []
-        track = Track(key, masks, Notes(fps=video.timeline.fps, cuts=tuple(cuts), faces=faces, findings=findings))
+        track = Track(key, masks, TrackMeta(fps=video.timeline.fps, cuts=tuple(cuts), faces=faces, findings=findings))
         track.save(self.cache)
         return track
 
@@ -83,7 +82,7 @@ class Tracker:
         key = self.fingers_key(track.key)
         if not track_path(self.cache, key).exists():
             masks = track_fingers(self.sam, video, track.masks, track.boxes)
-            Track(key, masks, Notes(fps=track.notes.fps)).save(self.cache)
+            Track(key, masks, TrackMeta(fps=track.notes.fps)).save(self.cache)
         return Track.load(self.cache, key).masks
 
     def _detect(self, video: Video, target: Target, cuts: Sequence[int]) -> tuple[list[Finding], list[TrackPrompt]]:

@@ -23,9 +23,7 @@ from hoi_core.training.lora import merged
 
 
 def export_bundle(
-    checkpoints: dict[Stage, Checkpoint],
-    folder: UPath,
-    adjust: Callable[[dict[str, Any]], Recipe] = Recipe.from_stored,
+    checkpoints: dict[Stage, Checkpoint], folder: UPath, adjust: Callable[[dict[str, Any]], Recipe] = Recipe.from_stored
 ) -> Bundle:
     """Joins two checkpoints, a tensor at a time. They may come from different runs, if those lay frames out alike.
 

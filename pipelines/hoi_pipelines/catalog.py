@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
 
-from hoi_core.catalog.estimate import CatalogEstimate
+from hoi_core.catalog.estimate import CatalogEstimate, Tally, counted, in_words, reasons
 from hoi_core.catalog.plan import CatalogPlan, Entry, Request
 from hoi_core.catalog.results import STATUSES, write_results
 from hoi_core.catalog.stages import GPU_SECONDS, EncodeStage, RenderItem, RenderStage
-from hoi_core.catalog.summary import Tally, counted, in_words, reasons
 from hoi_core.inputs.stage import InputItem, InputStage
 from hoi_core.lease import lease
 from hoi_core.listing import files_under

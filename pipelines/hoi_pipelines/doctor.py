@@ -13,7 +13,7 @@ from upath import UPath
 
 from hoi_core.errors import InputError, last_line, reason_of
 from hoi_core.machine import Machine, describe_machine, installed_versions
-from hoi_core.models.access import Wanted, obstacles_to, unreachable
+from hoi_core.models.loading import ModelRef, check_access, unreachable
 from hoi_core.recipe import STAGES, Recipe
 from hoi_core.store import home, require_folder
 from hoi_pipelines.cluster.nodes import ask, node_ids, slots, worker_resources
@@ -122,9 +122,9 @@ def _check_gpus(nodes: dict[str, _Node]) -> Iterator[Check]:
 
 
 def _check_models(ids: dict[str, str], recipe: Recipe) -> Iterator[Check]:
-    wanted = [Wanted(name, None, "config.json") for name in (recipe.tracking.model, recipe.tracking.detector)]
-    wanted += [Wanted(base.model, base.revision, "transformer/config.json") for base in recipe.bases(STAGES)]
-    answers = ask(ids, obstacles_to, wanted)
+    wanted = [ModelRef(name, None, "config.json") for name in (recipe.tracking.model, recipe.tracking.detector)]
+    wanted += [ModelRef(base.model, base.revision, "transformer/config.json") for base in recipe.bases(STAGES)]
+    answers = ask(ids, check_access, wanted)
     for index, (model, *_) in enumerate(wanted):
         obstacles = {
             name: unreachable(last_line(answer)) if isinstance(answer, Exception) else answer[index]

@@ -4,7 +4,7 @@ import logging
 import os
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import ray
@@ -21,7 +21,9 @@ from hoi_core.training import trainer
 from hoi_core.training.job import TrainingJob
 from hoi_pipelines.cluster.nodes import is_on_one_machine, slots, worker_resources
 from hoi_pipelines.cluster.ray_internals import file_rendezvous
-from hoi_pipelines.mlflow_runs import Run
+
+if TYPE_CHECKING:  # every worker imports this file, and none needs MLflow
+    from hoi_pipelines.mlflow_runs import Run
 
 
 def fit(job: TrainingJob, queue: Queue) -> None:
@@ -66,7 +68,7 @@ LOST_NODE = (
 )
 
 
-def supervise(jobs: list[tuple[TrainingJob, Run]]) -> None:
+def supervise(jobs: list[tuple[TrainingJob, "Run"]]) -> None:
     """Runs the jobs side by side, logging their reports until each has ended."""
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}  # it must outlive any worker's node
     queue = Queue(actor_options={"num_cpus": 0, "label_selector": here})
@@ -123,7 +125,7 @@ def _stop(tasks: list[Any]) -> None:
         ray.cancel(task, force=True)
 
 
-def _log(job: TrainingJob, run: Run, report: trainer.Report) -> None:
+def _log(job: TrainingJob, run: "Run", report: trainer.Report) -> None:
     shown = ("loss", "validation_loss", "tokens_per_second", "mfu")
     if figures := [f"{name.replace('_', ' ')} {report.metrics[name]:.4g}" for name in shown if name in report.metrics]:
         steps = job.recipe.model_of(job.stage).training.steps

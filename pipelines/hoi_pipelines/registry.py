@@ -13,7 +13,7 @@ from mlflow.exceptions import MlflowException
 
 from hoi_core.bundle import Bundle
 from hoi_core.errors import InputError, ModelError
-from hoi_core.store import fingerprint, kept_copy, locate
+from hoi_core.store import cached_copy, fingerprint, locate
 from hoi_pipelines.mlflow_runs import connect, tracking_uri
 
 log = logging.getLogger(__name__)
@@ -80,4 +80,4 @@ def _local_copy(run_id: str, source: str, uri: str) -> Path:
         except MlflowException as error:
             raise ModelError(f"{platform.node()} cannot download the bundle {source}: {error.message}") from error
 
-    return kept_copy(fingerprint(run_id, source), download)
+    return cached_copy(fingerprint(run_id, source), download)

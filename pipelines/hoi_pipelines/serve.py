@@ -22,8 +22,7 @@ from hoi_core.render.tasks import WindowTask
 from hoi_core.service.api import build_api
 from hoi_core.service.jobs import open_store
 from hoi_core.service.manager import JobManager
-from hoi_core.service.scheduler import WorkerLost, Workers
-from hoi_core.service.semaphore import PrioritySemaphore
+from hoi_core.service.scheduler import PrioritySemaphore, WorkerLost, Workers
 from hoi_core.service.settings import Settings
 from hoi_core.service.workers import EncodeWorker, RenderWorker, TrackWorker
 from hoi_core.store import fingerprint

@@ -84,14 +84,14 @@ def catalog(
     tracks = output_folder(cache or root / STATE / "cache")
     rows = list_videos(locate(videos), root), list_products(locate(products), root)
     listed = list_pairs(*rows, read_table(locate(pairs), PairRow) if pairs else None)
-    from hoi_core.catalog import summary
+    from hoi_core.catalog import estimate
     from hoi_core.catalog.folder import Folder
     from hoi_core.catalog.plan import Request
 
     opened = open_model(model, recipe, overrides)
     request = Request(listed, opened, Folder(root), tracks, limit, max_gpu_hours, bool(refresh), prune)
     if dry_run:
-        tally, lines = summary.dry_run(request)
+        tally, lines = estimate.dry_run(request)
         return Catalogued(*tally, text="\n".join(lines))
     from hoi_pipelines.catalog import catalog
 

@@ -112,12 +112,7 @@ def _start_embedded() -> None:
     # Unless it finds this file in HOME, Ray asks three cloud metadata addresses where it runs.
     with tempfile.TemporaryDirectory() as home, patch.dict(os.environ, HOME=home), _stderr_only_on_failure():
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        ray.init(
-            address="local",
-            include_dashboard=False,
-            runtime_env={"env_vars": {"HOME": real_home}},
-            **_logging(),
-        )
+        ray.init(address="local", include_dashboard=False, runtime_env={"env_vars": {"HOME": real_home}}, **_logging())
 
 
 @contextmanager
