@@ -8,15 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from huggingface_hub import (
-    constants,
-    errors,
-    get_hf_file_metadata,
-    get_token,
-    hf_hub_url,
-    snapshot_download,
-    try_to_load_from_cache,
-)
+from huggingface_hub import constants, errors, get_hf_file_metadata, get_token, hf_hub_url, try_to_load_from_cache
 
 from hoi_core.errors import InputError, ModelError, reason_of
 from hoi_core.recipe import Base
@@ -30,6 +22,8 @@ def fetch(base: Base, *parts: str, files: tuple[str, ...] = SAFE_FILES) -> Path:
     """A local folder with `parts` (such as "vae") of `base`, which is a folder or a hub id."""
     folder = Path(base.model).expanduser()
     if not folder.is_dir():
+        from huggingface_hub import snapshot_download
+
         try:
             patterns = [f"{part}/{pattern}" for part in parts for pattern in files]
             folder = Path(snapshot_download(base.model, revision=base.revision, allow_patterns=patterns))
