@@ -19,8 +19,8 @@ from hoi_core.catalog.folder import Folder
 from hoi_core.catalog.plan import CatalogPlan, Request
 from hoi_core.catalog.stages import EncodeStage, RenderItem, RenderStage
 from hoi_core.dataset.encoding import encoding_of
-from hoi_core.preparation.items import Item
-from hoi_core.preparation.stages import CutStage, LatentStage, TrackStage, Workspace
+from hoi_core.preparation.items import Item, Workspace
+from hoi_core.preparation.stages import CutStage, LatentStage, TrackStage
 from hoi_core.render.tasks import segments_of
 from hoi_core.stages import Counters
 from hoi_core.store import locate

@@ -14,8 +14,8 @@ from hoi_core.errors import InputError
 from hoi_core.lease import lease
 from hoi_core.listing import sizes_under
 from hoi_core.media.video import Video
+from hoi_core.preparation.items import Workspace
 from hoi_core.preparation.ledger import Ledger
-from hoi_core.preparation.stages import Workspace
 from hoi_core.studio.products import make_product
 from hoi_core.tables.sources import list_videos
 from support import QUICK, as_flags, recipe_of, run_stages

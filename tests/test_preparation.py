@@ -21,10 +21,10 @@ from hoi_core.media.masks import Masks
 from hoi_core.media.mp4 import CleanClip, write_clean_clip
 from hoi_core.media.video import Video
 from hoi_core.preparation.filters import usable_runs
-from hoi_core.preparation.items import Item, Part, Problem
+from hoi_core.preparation.items import Item, Part, Problem, Workspace
 from hoi_core.preparation.ledger import Ledger
 from hoi_core.preparation.selection import assign_splits, check_splits, select
-from hoi_core.preparation.stages import CutStage, TrackStage, Workspace
+from hoi_core.preparation.stages import CutStage, TrackStage
 from hoi_core.reports.dataset_page import write_dataset_page
 from hoi_core.store import content_digest
 from hoi_core.tables.rows import VideoRow

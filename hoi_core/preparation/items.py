@@ -1,11 +1,15 @@
 """What travels through the stages: a clip, the parts that it is cut into, and why either is left out."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from pydantic import BaseModel, Field
+from upath import UPath
 
+from hoi_core.dataset.encoding import Encoding
 from hoi_core.errors import TaskError
+from hoi_core.recipe import Recipe, Stage
 from hoi_core.tables.rows import VideoRow
 
 ProblemKind: TypeAlias = Literal[
@@ -13,6 +17,25 @@ ProblemKind: TypeAlias = Literal[
 ]
 RETRIED_BY_A_RERUN: tuple[ProblemKind, ...] = ("unreadable", "failed")
 BATCH_BYTES, BATCH_FRAMES = 1 << 20, 400
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """The recipe, and where the stages store their results."""
+
+    recipe: Recipe
+    encoding: Encoding
+    root: UPath
+    cache: UPath
+    reusable: dict[Stage, list[Encoding]] = field(default_factory=dict)  # see `reusable_encodings`
+
+    def clean_path(self, key: str) -> UPath:
+        return self.cache / "clips" / f"{key}.clip"  # an MP4, named so that no listing takes it for a recording
+
+    def stored_clean(self, key: str) -> UPath:
+        if not (path := self.clean_path(key)).exists():
+            raise FileNotFoundError(f"{path} is gone: every node must see the same cache, until the run ends")
+        return path
 
 
 class Problem(BaseModel):

@@ -6,8 +6,7 @@ from importlib.metadata import version
 from hoi_core.dataset.shards import stored_shards
 from hoi_core.effects import Affects
 from hoi_core.listing import file_versions
-from hoi_core.preparation.items import RETRIED_BY_A_RERUN, Item
-from hoi_core.preparation.stages import Workspace
+from hoi_core.preparation.items import RETRIED_BY_A_RERUN, Item, Workspace
 from hoi_core.store import fingerprint, read_json, write_json
 from hoi_core.tables.rows import VideoRow
 

@@ -14,8 +14,7 @@ from hoi_core.effects import Affects
 from hoi_core.errors import InputError
 from hoi_core.media.masks import Masks
 from hoi_core.media.mp4 import CleanClip
-from hoi_core.preparation.items import Item, Part, Problem
-from hoi_core.preparation.stages import Workspace
+from hoi_core.preparation.items import Item, Part, Problem, Workspace
 from hoi_core.store import seed_from
 from hoi_core.tables.rows import VideoRow
 

@@ -2,13 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import pairwise
 
 import numpy as np
 import torch
-from upath import UPath
 
 from hoi_core.dataset.encoding import Encoding, stage_encoding
 from hoi_core.dataset.pairs import TrainingClip, draw_pairs, encode_pair
@@ -23,9 +21,9 @@ from hoi_core.media.video import Video
 from hoi_core.models.conditioning import Conditioner
 from hoi_core.models.families import family_of
 from hoi_core.preparation.filters import usable_runs
-from hoi_core.preparation.items import Item, Part, Problem, Scan
+from hoi_core.preparation.items import Item, Part, Problem, Scan, Workspace
 from hoi_core.preparation.selection import signature_of
-from hoi_core.recipe import STAGES, Recipe, Stage
+from hoi_core.recipe import STAGES, Stage
 from hoi_core.reports.pictures import write_thumbnail
 from hoi_core.store import fingerprint, locate, read_json, seed_from, write_json
 from hoi_core.tracking.boxes import fit_boxes
@@ -35,23 +33,6 @@ from hoi_core.tracking.track import Track, track_path
 from hoi_core.tracking.tracker import Tracker
 
 SCAN_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Workspace:
-    recipe: Recipe
-    encoding: Encoding
-    root: UPath
-    cache: UPath
-    reusable: dict[Stage, list[Encoding]] = field(default_factory=dict)  # see `reusable_encodings`
-
-    def clean_path(self, key: str) -> UPath:
-        return self.cache / "clips" / f"{key}.clip"  # an MP4, named so that no listing takes it for a recording
-
-    def stored_clean(self, key: str) -> UPath:
-        if not (path := self.clean_path(key)).exists():
-            raise FileNotFoundError(f"{path} is gone: every node must see the same cache, until the run ends")
-        return path
 
 
 class ClipStage(ABC):

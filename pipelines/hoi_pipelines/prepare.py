@@ -12,10 +12,10 @@ from hoi_core.dataset.encoding import encoding_of, reusable_encodings
 from hoi_core.dataset.manifest import Manifest
 from hoi_core.dataset.shards import Dataset, stored_shards
 from hoi_core.errors import MOST_REASONS_PRINTED, RunFailed
-from hoi_core.preparation.items import Item, has_all_parts, rejoined
+from hoi_core.preparation.items import Item, Workspace, has_all_parts, rejoined
 from hoi_core.preparation.ledger import Ledger
 from hoi_core.preparation.selection import check_splits, select
-from hoi_core.preparation.stages import CutStage, LatentStage, TrackStage, Workspace
+from hoi_core.preparation.stages import CutStage, LatentStage, TrackStage
 from hoi_core.progress import progress
 from hoi_core.recipe import STAGES, Recipe
 from hoi_core.reports.dataset_page import write_dataset_page
