@@ -1,15 +1,16 @@
-"""Fills the HTML templates of this folder. Every value is escaped."""
+"""Fills HTML templates. Every value is escaped."""
 
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from upath import UPath
 
 from hoi_core.store import atomic_write
 
 
-def fill_template(template: str, **values: Any) -> str:
-    templates = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
+def fill_template(template: str, package: str = __package__, **values: Any) -> str:
+    loader = ChoiceLoader([PackageLoader(package, "."), PackageLoader(__package__, ".")])  # the latter has `page.html`
+    templates = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
     return templates.get_template(template).render(**values)
 
 

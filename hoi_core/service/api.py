@@ -194,9 +194,9 @@ async def session(request: Request, response: Response) -> None:
 
 @router.get("/", include_in_schema=False)
 def page(request: Request) -> HTMLResponse:
-    return HTMLResponse(fill_template("service_page.html", model=request.app.state.model))
+    return HTMLResponse(fill_template("service_page.html", __package__, model=request.app.state.model))
 
 
 @router.get("/page.js", include_in_schema=False)
 def script() -> Response:
-    return Response(files("hoi_core.reports").joinpath("service_page.js").read_bytes(), media_type="text/javascript")
+    return Response(files(__package__).joinpath("service_page.js").read_bytes(), media_type="text/javascript")
