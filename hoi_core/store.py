@@ -31,9 +31,29 @@ def locate(url: str | os.PathLike[str] | UPath) -> UPath:
     return path.expanduser().absolute() if isinstance(path, Path) else path
 
 
+def info_of(path: UPath) -> dict[str, Any] | None:
+    """A path's `type` and `size`, or None if nothing is there. fsspec's own probes say no when a store fails."""
+    try:
+        return dict(path.fs.info(path.path))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def exists(path: UPath) -> bool:
+    return info_of(path) is not None
+
+
+def is_file(path: UPath) -> bool:
+    return (info_of(path) or {}).get("type") == "file"
+
+
+def is_folder(path: UPath) -> bool:
+    return (info_of(path) or {}).get("type") == "directory"
+
+
 def require_file(path: UPath, what: str) -> None:
-    if not path.is_file():
-        raise InputError(f"{what} {path} {'is a folder' if path.is_dir() else 'does not exist'}")
+    if not is_file(path):
+        raise InputError(f"{what} {path} {'is a folder' if is_folder(path) else 'does not exist'}")
 
 
 def open_file(path: UPath, what: str) -> IO[bytes]:
@@ -43,7 +63,7 @@ def open_file(path: UPath, what: str) -> IO[bytes]:
     try:
         return path.open("rb")
     except FileNotFoundError as error:
-        raise InputError(f"{what} {path} {'is a folder' if path.is_dir() else 'does not exist'}") from error
+        raise InputError(f"{what} {path} {'is a folder' if is_folder(path) else 'does not exist'}") from error
     except PermissionError as error:
         if isinstance(path, Path):
             raise InputError(f"{what} {path} cannot be read: permission denied") from error
@@ -59,7 +79,7 @@ def read_file(path: UPath, what: str) -> bytes:
 
 
 def nearest_existing(path: UPath) -> UPath:
-    return next(each for each in (path, *path.parents) if each.exists())
+    return next(each for each in (path, *path.parents) if exists(each))
 
 
 def require_folder(folder: UPath) -> UPath:
@@ -103,7 +123,7 @@ def check_version(found: object, supported: int, what: str) -> None:
 
 def read_json(path: UPath, what: str, version: int) -> dict[str, Any]:
     """Reads the versioned JSON file that describes a stored `what`. It is written last, as the commit marker."""
-    if not path.is_file():
+    if not is_file(path):
         raise InputError(f"{path.parent} is not a {what}: it has no {path.name}")
     try:
         content: dict[str, Any] = json.loads(path.read_bytes())
@@ -147,8 +167,8 @@ def cached_copy(key: str, download: Callable[[Path], object]) -> Path:
 
 def content_digest(path: UPath, what: str = "file") -> str:
     """SHA-256 of a file, or of the names and contents of a folder's files."""
-    if path.is_dir():
-        return fingerprint({child.name: content_digest(child) for child in path.iterdir() if child.is_file()})
+    if is_folder(path):
+        return fingerprint({child.name: content_digest(child) for child in path.iterdir() if is_file(child)})
     digest = hashlib.sha256()
     with open_file(path, what) as reader:
         while block := reader.read(1 << 22):
