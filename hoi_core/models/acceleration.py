@@ -8,13 +8,11 @@ from shutil import which
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load
 
 from hoi_core.errors import ModelError
 from hoi_core.models.family import Family
+from hoi_core.models.lora_merge import merge_lora
 from hoi_core.recipe import Cluster
-from hoi_core.store import locate, read_file
 
 HOPPER, FP8_HARDWARE = (9, 0), (8, 9)
 
@@ -25,11 +23,11 @@ def compute_dtype(cluster: Cluster) -> torch.dtype:
 
 def accelerate_sampling(transformer: Any, family: Family, device: torch.device) -> None:
     """Applies the recipe's LoRA, fp8, step cache and `torch.compile`, in place."""
-    from diffusers import FirstBlockCacheConfig, TaylorSeerCacheConfig, loaders
+    from diffusers import FirstBlockCacheConfig, TaylorSeerCacheConfig
 
     model, sampling, rendering = family.settings, family.settings.sampling, family.recipe.rendering
     if sampling.lora:
-        _merge_lora(transformer, getattr(loaders, family.lora_loader_name), sampling.lora)
+        merge_lora(transformer, sampling.lora)
     if sampling.fp8:
         _quantise(transformer, device)
     if sampling.reuse_below:
@@ -72,20 +70,6 @@ def onload(transformer: Any, device: torch.device) -> Iterator[None]:
         yield
     finally:
         transformer.to("cpu")
-
-
-def _merge_lora(transformer: Any, loader: Any, url: str) -> None:
-    """Fuses a LoRA file into the weights. diffusers would pass over keys that fit no layer, so those are refused."""
-    try:
-        weights = loader.lora_state_dict(load(read_file(locate(url), "sampling.lora")))
-        layers = {f"transformer.{name}" for name, _ in transformer.named_modules()}
-        if strays := sorted(name for name in weights if name.partition(".lora_")[0] not in layers):
-            raise ValueError(f"{len(strays)} of its weights fit no layer, such as {strays[0]}")
-        transformer.load_lora_adapter(weights)
-        transformer.fuse_lora(safe_fusing=True)
-    except (SafetensorError, ValueError, RuntimeError, KeyError) as error:
-        raise ModelError(f"sampling.lora {url} cannot be merged: {' '.join(str(error).split())[:300]}") from error
-    transformer.unload_lora()
 
 
 def _quantise(transformer: Any, device: torch.device) -> None:
