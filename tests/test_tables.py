@@ -1,3 +1,5 @@
+import csv
+import io
 import json
 import re
 import zipfile
@@ -9,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from hoi_core.errors import InputError
-from hoi_core.tables.rows import VideoRow, read_table
+from hoi_core.tables.rows import ProductRow, VideoRow, read_table
 from hoi_core.tables.sources import list_videos
 
 CELLS = {"id": "00123", "video": "clips/é 1.mp4", "box": [1, 2, 30, 40], "at": 1.5}
@@ -179,3 +181,78 @@ def test_a_column_may_be_spelt_in_words(folder):
     (folder / "clips.csv").write_text("Id,Video,Keep Mask,Shop Name\na,a.mp4,keep.mp4,Ann's")
     (row,) = list_videos(folder / "clips.csv")
     assert (row.keep_mask, row.extra) == (str(folder / "keep.mp4"), {"Shop Name": "Ann's"})
+
+
+def products(folder, name, text):
+    (folder / name).write_text(text)
+    return read_table(folder / name, ProductRow)
+
+
+def test_a_column_may_have_the_name_of_its_option(folder, caplog):
+    (folder / "clips.csv").write_text("id,video,keep,bbox,Shop\na,a.mp4,keep.mp4,1 2 3 4,Ann's")
+    assert list_videos(folder / "clips.csv")[0].keep_mask == str(folder / "keep.mp4")
+    assert products(folder, "a.csv", "id,image,product-box\na,a.png,1 2 3 4")[0].box == (1, 2, 3, 4)
+    assert caplog.messages == [
+        f"table {folder / 'clips.csv'}: the column 'bbox' has no effect; if it means box, name it so"
+    ]
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        "id,image,rotate,scale\nb,b.png,5,1.5\n",
+        '\ufeff"Rotate","Note","Scale","Image","ID"\r\n5,new,1.5,b.png,b\r\n',
+        "rotate;scale;id;image\n5;1,5;b;b.png\n",
+    ],
+)
+def test_joined_tables_are_each_read_by_their_own_header(folder, second):
+    rows = products(folder, "a.csv", f"id,image,scale,rotate\na,a.png,1.5,5\n{second}")
+    assert [(row.id, row.scale, row.rotate) for row in rows] == [("a", 1.5, 5), ("b", 1.5, 5)]
+
+
+@pytest.mark.parametrize("delimiter", "\t,;")
+@pytest.mark.parametrize(
+    "titles",
+    [['"Sunrise mug', "Cup", 'Pan 14"'], ['"Sunrise" mug', '"Cup', "Pan"], ['"Mug', '"Cup', '12" or 14"']],
+)
+def test_quotes_that_are_plain_text_lose_no_row(folder, delimiter, titles):
+    lines = ["id|title|image", *(f"{number}|{title}|{number}.png" for number, title in enumerate(titles))]
+    rows = products(folder, "a.txt", "\n".join(lines).replace("|", delimiter))
+    assert [(row.extra["title"], row.image) for row in rows] == [
+        (title, str(folder / f"{number}.png")) for number, title in enumerate(titles)
+    ]
+
+
+@pytest.mark.parametrize("delimiter", "\t,")
+@pytest.mark.parametrize("columns", [("id", "image", "about"), ("about", "id", "image")])
+@pytest.mark.parametrize(
+    "about", ['A 14" pan\nbig, shiny, new\n\nSee shop.com', "one\ttwo", "A" * 200_000], ids=["lines", "tab", "long"]
+)
+def test_quoted_text_of_any_length_stays_one_cell(folder, delimiter, columns, about):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, columns, delimiter=delimiter)
+    writer.writeheader()
+    writer.writerows({"id": name, "image": "a.png", "about": about} for name in "ab")
+    assert [row.extra for row in products(folder, "a.txt", text.getvalue())] == [{"about": about}] * 2
+
+
+def test_a_stray_quote_that_would_shift_cells_is_refused(folder):
+    with pytest.raises(InputError, match="line 2 has a stray quote"):
+        products(folder, "a.csv", 'id,title,image,note\na,"Big, red" mug,a.png,\n')
+
+
+def test_far_cells_of_a_workbook_cost_nothing(folder):
+    book = openpyxl.Workbook()
+    for cells in (["id", "video"], ["a", "a.mp4"], ["video", "id"], ["b.mp4", "b"]):
+        book.active.append(cells)
+    book.active["XFD1048576"].number_format = "0.00"
+    book.active["XFD900000"] = "a stray note"
+    book.active.merged_cells.add("D9:XFC1048576")
+    book.save(folder / "a.xlsx")
+    assert [row.id for row in list_videos(folder / "a.xlsx")] == ["a", "b"]
+
+
+def test_a_workbook_over_the_limit_is_refused_before_it_is_unpacked(folder, monkeypatch):
+    monkeypatch.setattr("hoi_core.tables.workbooks.MAX_UNPACKED", 1000)
+    with pytest.raises(InputError, match="unpacks to more than the limit"):
+        list_videos(workbook(folder / "a.xlsx", "at", 1))

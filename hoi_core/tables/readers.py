@@ -1,47 +1,22 @@
 """Turns CSV, xlsx, JSON Lines and Parquet files into numbered rows of text."""
 
-import csv
 import io
 import json
 import re
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from datetime import datetime, time, timedelta
 from typing import Any
 
 import ftfy
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from hoi_core.tables.cells import as_text
+from hoi_core.tables.delimited import read_records
+from hoi_core.tables.workbooks import read_sheets
+
 RawRow = tuple[int, list[tuple[str, Any]]]  # its number in the file, and each cell under its column's name
 TIME_COLUMNS = ("at", "start", "end")
-# The parts of a number format that pads or decorates a whole number: 00000, 000-000, "SKU"\-0000.
-FORMAT_PART = re.compile(r'0|"[^"]*"|\\.|[-+ ()]')
-
-
-@dataclass(frozen=True)
-class Unreadable:
-    """A cell whose value cannot be trusted. That is an error only in a column that we use."""
-
-    shown: str
-    cause: str
-
-
-def as_text(cell: Any) -> str:
-    if isinstance(cell, Unreadable):
-        return cell.shown
-    if cell is None or cell != cell:
-        return ""
-    if isinstance(cell, float) and cell.is_integer():
-        return str(int(cell))
-    if isinstance(cell, list | dict):
-        return json.dumps(cell, ensure_ascii=False, default=str)
-    if isinstance(cell, timedelta):
-        return str(cell.total_seconds())
-    if isinstance(cell, datetime) and cell.time() == time():
-        return str(cell.date())
-    return cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell).strip()
 
 
 @dataclass(frozen=True)
@@ -62,43 +37,36 @@ class Header:
         return ValueError(f"no line names the columns {' and '.join(self.required)}")
 
 
-def _rows_under_header(lines: Iterable[Sequence[Any]], header_number: int, expected: Header) -> Iterator[RawRow]:
-    lines = iter(lines)
-    header = [as_text(name) for name in next(lines)]
-    for number, cells in enumerate(lines, header_number + 1):
-        if any(map(as_text, cells[len(header) :])):
-            raise ValueError(f"row {number} has more cells than the header; a box needs quotes around it")
-        if not expected.is_in(cells):  # tables that were joined repeat it
-            yield number, [(name, cell) for name, cell in zip(header, cells, strict=False) if name]
+def _rows_under_headers(lines: Iterable[tuple[int, Mapping[int, Any]]], expected: Header) -> Iterator[RawRow]:
+    """Names each line's cells by the latest header above it: tables that were joined each bring their own."""
+    names: dict[int, str] = {}
+    for number, cells in lines:
+        if expected.is_in(cells.values()):
+            names = {position: name for position, cell in sorted(cells.items()) if (name := as_text(cell))}
+        elif names:
+            yield number, [(name, cells.get(position)) for position, name in names.items()]
 
 
 def _lines(content: bytes) -> list[str]:
     text, _ = ftfy.guess_bytes(content)
-    return list(io.StringIO(text.removeprefix("\ufeff"), newline=""))
+    return [line.removeprefix("\ufeff") for line in io.StringIO(text, newline="")]  # each joined file has its mark
 
 
 def _read_csv(content: bytes, header: Header) -> Iterator[RawRow]:
-    """Takes the first line that names the required columns for the header, which also shows the delimiter."""
-    lines = _lines(content)
-    for skipped, line in enumerate(lines):
-        for delimiter in ",;\t|":
-            if header.is_in(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])):
-                reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True, strict=True)
-                try:
-                    rows = _rows_under_header(reader, skipped + 1, header)
-                    yield from _with_decimal_points(list(rows)) if delimiter == ";" else rows
-                except csv.Error as error:
-                    raise ValueError(f"line {skipped + reader.line_num} has a stray quote: {error}") from error
-                return
-    raise header.missing()
+    records = list(read_records(_lines(content), header.is_in))
+    if not records:
+        raise header.missing()
+    rows = _rows_under_headers(((record.number, dict(enumerate(record.cells))) for record in records), header)
+    return _with_decimal_points(list(rows), {record.number for record in records if record.delimiter == ";"})
 
 
-def _with_decimal_points(rows: list[RawRow]) -> Iterator[RawRow]:
+def _with_decimal_points(rows: list[RawRow], with_semicolons: set[int]) -> Iterator[RawRow]:
     """Rewrites the decimal commas of times: spreadsheets use semicolons where the comma is the decimal mark."""
-    has_commas = any("," in cell for _, cells in rows for name, cell in cells if name.lower() in TIME_COLUMNS)
+    times = (cell for _, cells in rows for name, cell in cells if cell and name.lower() in TIME_COLUMNS)
+    has_commas = any("," in cell for cell in times)
     for number, cells in rows:
         for index, (name, cell) in enumerate(cells):
-            if name.lower() not in TIME_COLUMNS:
+            if not cell or number not in with_semicolons or name.lower() not in TIME_COLUMNS:
                 continue
             if "." not in cell:
                 cells[index] = (name, cell.replace(",", "."))
@@ -109,57 +77,10 @@ def _with_decimal_points(rows: list[RawRow]) -> Iterator[RawRow]:
 
 
 def _read_xlsx(content: bytes, header: Header) -> Iterator[RawRow]:
-    for lines in _sheets(content):
-        for skipped, line in enumerate(lines):
-            if header.is_in(line):
-                return _rows_under_header(lines[skipped:], skipped + 1, header)
+    for sheet in read_sheets(content):
+        if any(header.is_in(cells.values()) for cells in sheet.values()):
+            return _rows_under_headers(sheet.items(), header)
     raise header.missing()
-
-
-def _sheets(content: bytes) -> Iterator[list[list[Any]]]:
-    """Yields the rows of each visible sheet of a workbook, the active sheet first."""
-    import openpyxl  # slow to import, and most tables do without
-
-    try:
-        with warnings.catch_warnings(action="ignore"):  # about styles and extensions that it would not save again
-            values, formulas = (openpyxl.load_workbook(io.BytesIO(content), data_only=only) for only in (True, False))
-    except Exception as error:  # zipfile, the XML parser and openpyxl share no base class
-        raise ValueError("it is damaged, protected by a password or not an xlsx workbook") from error
-    for sheet in sorted(values.worksheets, key=lambda sheet: sheet is not values.active):
-        if sheet.sheet_state == "visible":
-            pairs = zip(sheet.iter_rows(), formulas[sheet.title].iter_rows(), strict=True)
-            rows = [list(map(_cell_value, cells, as_formula)) for cells, as_formula in pairs]
-            for merged in sheet.merged_cells.ranges:  # a group's name, written once beside all its rows
-                for row in rows[merged.min_row : merged.max_row]:
-                    row[merged.min_col - 1] = rows[merged.min_row - 1][merged.min_col - 1]
-            yield rows
-
-
-def _cell_value(cell: Any, as_formula: Any) -> Any:
-    value = cell.value
-    if value is None:
-        if as_formula.data_type == "f" and cell.data_type not in ("s", "str"):
-            return Unreadable("", "its formula has no saved result: open the file in a spreadsheet and save it")
-        return None
-    if cell.data_type == "e":
-        return Unreadable(value, f"the cell shows {value}")
-    if isinstance(value, time | timedelta) and "s" not in cell.number_format.lower():
-        shown = str(value).removesuffix(":00")
-        return Unreadable(shown, f"the spreadsheet took {shown} for hours and minutes: type seconds, or h:mm:ss")
-    if cell.data_type == "n" and value >= 0 and value == int(value):
-        return _apply_format(int(value), cell.number_format)
-    return value
-
-
-def _apply_format(number: int, number_format: str) -> str:
-    """Applies a zero-padding number format: 123 in 00000 is the id 00123. Any other format changes nothing."""
-    parts = FORMAT_PART.findall(number_format)
-    places = parts.count("0")
-    if "".join(parts) != number_format or places < 2:
-        return str(number)
-    digits = str(number).zfill(places)
-    fills = iter([digits[: 1 - places], *digits[1 - places :]])  # surplus digits go to the first place
-    return "".join(next(fills) if part == "0" else part.strip('"').removeprefix("\\") for part in parts)
 
 
 def _read_json_lines(content: bytes, header: Header) -> Iterator[RawRow]:

@@ -1,7 +1,9 @@
 """Tables of videos, products and pairs: the columns and what their cells may hold."""
 
+import logging
 import re
 from collections import Counter
+from difflib import get_close_matches
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
@@ -10,7 +12,10 @@ from upath import UPath
 
 from hoi_core.errors import InputError, explain
 from hoi_core.store import read_file
-from hoi_core.tables.readers import READERS, Header, Unreadable, as_text
+from hoi_core.tables.cells import Unreadable, as_text
+from hoi_core.tables.readers import READERS, Header
+
+log = logging.getLogger(__name__)
 
 TABLE_SUFFIXES = tuple(READERS)
 CLOCK_TIME = re.compile(r"(?:(\d+):(?=[0-5]?\d:))?(\d+):([0-5]\d(?:[.,]\d+)?)")
@@ -74,7 +79,7 @@ class Row(BaseModel):
 
 class VideoRow(Row):
     paths = ("video", "mask", "fingers", "keep_mask")
-    header = Header(("id", "video"), {})
+    header = Header(("id", "video"), {"keep": "keep_mask"})
 
     id: str
     video: str
@@ -103,7 +108,7 @@ class VideoRow(Row):
 
 class ProductRow(Row):
     paths = ("image", "mask")
-    header = Header(("id", "image"), {})
+    header = Header(("id", "image"), {"product_box": "box", "product_mask": "mask"})
 
     id: str
     image: str
@@ -156,7 +161,19 @@ def read_table(path: UPath, kind: type[AnyRow]) -> list[AnyRow]:
     repeated, count = Counter(names).most_common(1)[0]
     if count > 1:
         raise InputError(f"table {path} has {repeated} {count} times")
+    _warn_of_near_misses(path, kind, {name for _, cells in numbered for name, _ in cells})
     return rows
+
+
+def _warn_of_near_misses(path: UPath, kind: type[Row], names: set[str]) -> None:
+    """Names each unused column that looks like one of ours that the table lacks, such as `bbox` or `rotation`."""
+    columns = {name: kind.header.column(name) for name in sorted(names)}
+    absent = kind.model_fields.keys() - {"extra", *columns.values()}
+    for name, column in columns.items():
+        if column not in kind.model_fields:
+            meant = [each for each in sorted(absent) if len(each) > 4 and column.startswith(each[:5])]
+            if meant := meant or get_close_matches(column, absent, 1, cutoff=0.85):
+                log.warning("table %s: the column %r has no effect; if it means %s, name it so", path, name, meant[0])
 
 
 def _parse_row(kind: type[AnyRow], cells: list[tuple[str, Any]], folder: UPath) -> AnyRow | None:
