@@ -75,6 +75,48 @@ def test_one_damaged_packet_costs_one_frame_and_a_warning(folder, caplog):
     assert "1 damaged frames" in caplog.text
 
 
+def with_a_damaged_frame(folder, number, codec="libx264", name="in.mp4", **options):
+    """30 frames, of which one has lost the last third of its bytes."""
+    whole = write_video(folder / f"whole-{name}", noisy(30), codec=codec, max_b_frames=0, **options)
+    with av.open(str(whole)) as container:
+        packet = bytes([packet for packet in container.demux() if packet.size][number])
+    tail = packet[-len(packet) // 3 :]
+    (folder / name).write_bytes(whole.read_bytes().replace(tail, bytes(len(tail))))
+    return folder / name
+
+
+NO_SCENE_CUTS = {"sc_threshold": "0"}
+
+
+@pytest.mark.parametrize(
+    ("number", "options", "spoiled"),
+    [
+        (0, {"options": NO_SCENE_CUTS}, "30 of 30 frames, first at 0.00 s"),
+        (5, {"options": NO_SCENE_CUTS}, "25 of 30 frames, first at 0.20 s"),
+        (0, {"codec": "mpeg4", "name": "in.avi", "options": {"sc_threshold": "1000000000"}}, "30 of 30 frames"),
+    ],
+)
+def test_damage_that_spreads_over_most_frames_is_refused(folder, number, options, spoiled):
+    assert f"spoils {spoiled}" in refusal(with_a_damaged_frame(folder, number, gop_size=100, **options))
+
+
+def test_damage_counts_up_to_the_next_key_frame_and_only_within_the_range(folder, caplog):
+    path = with_a_damaged_frame(folder, 10, gop_size=10, options=NO_SCENE_CUTS)
+    assert len(Video(path, start=0.8)) == len(Video(path, end=0.4)) == 10
+    assert not caplog.messages
+    assert len(Video(path)) == 30
+    assert caplog.messages == [f"video {path} is damaged, which spoils 10 of 30 frames, first at 0.40 s"]
+    assert "spoils 5 of 5 frames" in refusal(path, start=0.6, end=0.8)
+
+
+def test_an_animation_that_is_damaged_or_over_the_limit_is_refused(folder, monkeypatch):
+    first, *rest = map(Image.fromarray, noisy(5))
+    first.save(folder / "in.webp", save_all=True, append_images=rest)
+    monkeypatch.setattr("hoi_core.media.animations.MAX_ANIMATION_PIXELS", 10_000)
+    assert "animated image of more than the limit" in refusal(folder / "in.webp")
+    assert "is a damaged animation" in refusal(cut(folder / "in.webp", 0.6))
+
+
 def test_a_recording_that_joins_a_stream_midway_starts_at_a_key_frame(folder):
     content = write_video(folder / "whole.ts", noisy(30), gop_size=10, options={"sc_threshold": "0"}).read_bytes()
     (folder / "in.ts").write_bytes(content[len(content) // 8 // 188 * 188 :])

@@ -7,8 +7,9 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
+from PIL import Image
 
-from hoi_core.media.mp4 import write_mp4
+from hoi_core.media.mp4 import write_clean_clip, write_mp4
 from hoi_core.media.sound import Sound
 from hoi_core.media.video import Timeline, Video
 from hoi_core.store import locate
@@ -90,9 +91,92 @@ def test_frames_of_another_size_are_fitted_to_the_first(folder):
     assert [(frames[at, 24, :, 1] > 20).sum() for at in (4, 9, 14)] == [64, 64, 24]
 
 
-def test_an_odd_size_is_kept(folder):
-    video = Video(write_video(folder / "in.mkv", numbered(3, 65, 47), pixel_format="yuv444p"))
-    assert next(Video(copy(video, folder / "out.mp4")).frames()).shape == (47, 65, 3)
+@pytest.mark.parametrize(
+    ("name", "size", "options", "written"),
+    [
+        ("in.mp4", (72, 48), {"sample_aspect_ratio": Fraction(32, 27)}, (86, 48)),
+        ("in.webm", (65, 47), {"codec": "libvpx-vp9"}, (66, 48)),
+        ("in.mkv", (64, 47), {"pixel_format": "yuv444p"}, (64, 48)),
+    ],
+)
+def test_an_odd_side_is_padded_so_that_the_result_is_4_2_0(folder, name, size, options, written):
+    video = Video(write_video(folder / name, numbered(3, *size), **options))
+    with av.open(str(copy(video, folder / "out.mp4"))) as result:
+        stream = result.streams.video[0]
+        assert (stream.format.name, stream.width, stream.height) == ("yuv420p", *written)
+    padded = next(Video(folder / "out.mp4").frames())
+    assert np.abs(padded[: video.height, : video.width] - next(video.frames()).astype(int)).mean() < 1
+
+
+def test_a_clean_clip_keeps_an_odd_size_since_its_masks_have_it(folder):
+    write_clean_clip(numbered(2, 65, 47), 2, 25, folder / "clean.mp4")
+    assert next(Video(folder / "clean.mp4").frames()).shape == (47, 65, 3)
+
+
+@pytest.mark.parametrize(
+    ("size", "matrix", "tag"), [((1280, 32), "ITU709", 1), ((32, 1024), "ITU709", 1), ((720, 576), "ITU601", 6)]
+)
+def test_an_untagged_video_is_read_as_players_guess_and_its_result_is_tagged(folder, size, matrix, tag):
+    red = np.full((size[1], size[0], 3), (220, 20, 20), np.uint8)
+    yuv = av.VideoFrame.from_ndarray(red, format="rgb24").reformat(format="yuv420p", dst_colorspace=matrix)
+    with av.open(str(folder / "in.mp4"), "w") as output:
+        stream = output.add_stream("libx264", rate=25, width=size[0], height=size[1])
+        output.mux([*stream.encode(av.VideoFrame.from_ndarray(yuv.to_ndarray(), "yuv420p")), *stream.encode(None)])
+    video = Video(folder / "in.mp4")
+    assert next(video.frames())[9, 9] == pytest.approx(red[9, 9], abs=3)
+    write_mp4(folder / "out.mp4", [red], video.timeline, video.colour)
+    with av.open(str(folder / "out.mp4")) as result:
+        frame = next(result.decode(video=0))
+        assert frame.colorspace == tag
+        assert frame.to_ndarray(format="rgb24")[9, 9] == pytest.approx(red[9, 9], abs=3)
+
+
+def test_interlaced_frames_lose_their_combing_alike_in_any_span(folder):
+    frames = np.full((8, 48, 64, 3), (40, 190, 90), np.uint8)
+    for index, frame in enumerate(frames):  # a bar that moves between the two fields
+        frame[0::2, 6 * index : 6 * index + 12] = frame[1::2, 6 * index + 3 : 6 * index + 15] = 255
+    options = {"options": {"crf": "8", "x264-params": "tff=1"}, "colorspace": 1, "color_range": 2}
+    video = Video(write_video(folder / "in.mp4", frames, gop_size=3, **options))
+    whole = np.stack(list(video.frames()))
+    assert np.abs(np.diff(whole[1:-1, 4:-4].mean(axis=3), axis=1)).mean() < 3  # 14 with the combing
+    assert whole[0, 24, 60] == pytest.approx((40, 190, 90), abs=3)
+    for span in (range(3), range(3, 5), range(7, 8)):
+        assert np.array_equal(list(video.frames(span=span)), whole[span])
+
+
+def test_sdr_in_a_wide_gamut_becomes_bt709_which_the_product_is_in(folder):
+    frames = np.full((1, 48, 64, 3), (200, 100, 80), np.uint8)
+    video = Video(write_video(folder / "in.mp4", frames, colorspace=1, color_primaries=12, color_trc=1))
+    assert video.colour.primaries == 1
+    assert next(video.frames())[0, 0] == pytest.approx((215, 93, 73), abs=4)
+
+
+@pytest.mark.parametrize(("kind", "options"), [("WEBP", {"lossless": True}), ("PNG", {}), ("AVIF", {"speed": 10})])
+def test_an_animated_image_is_a_video(folder, kind, options):
+    first, *rest = map(Image.fromarray, numbered(5))
+    first.save(folder / "in.image", kind, save_all=True, append_images=rest, duration=[40, 40, 80, 40, 60], **options)
+    video = Video(folder / "in.image")
+    assert numbers_of(video.frames(span=range(2, 5))) == [2, 3, 4]
+    assert video.timeline.end == Fraction(260, 1000)
+    assert times_of(copy(video, folder / "out.mp4")) == [Fraction(at, 1000) for at in (0, 40, 80, 160, 200)]
+
+
+@pytest.mark.parametrize(("name", "codec"), [("in.mp4", "aac"), ("in.mkv", "flac")])
+def test_sound_tracks_keep_their_languages_titles_and_default(folder, name, codec):
+    with av.open(str(folder / name), "w") as output:
+        streams = [output.add_stream(codec, rate=48000, layout="mono") for _ in range(2)]
+        for stream, language in zip(streams, ("deu", "eng"), strict=True):
+            stream.metadata.update(language=language, title=language.upper())
+        streams[1].disposition = av.stream.Disposition.default
+        for stream in streams:
+            silence = av.AudioFrame.from_ndarray(np.zeros((1, 9600), np.float32), format="fltp", layout="mono")
+            silence.sample_rate, silence.pts = 48000, 0
+            output.mux([*stream.encode(silence), *stream.encode(None)])
+    timeline = Timeline.constant(5, 25)
+    write_mp4(folder / "out.mp4", numbered(5), timeline, sound=Sound.from_file(folder / name, timeline.end))
+    with av.open(str(folder / "out.mp4")) as result:
+        tracks = [(each.language, each.metadata["name"], each.disposition.value) for each in result.streams.audio]
+    assert tracks == [("deu", "DEU", 0), ("eng", "ENG", 1)]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from hoi_core.arrays import Array
 
 PQ, HLG = 16, 18
 HDR_NAMES = {PQ: "PQ", HLG: "HLG"}
-BT709, UNSPECIFIED, BT2020, DISPLAY_P3 = 1, 2, 9, 12
+BT709, UNSPECIFIED, BT601, BT2020, DISPLAY_P3 = 1, 2, 6, 9, 12
 # The CIE x and y of red, green and blue. All three have D65 for white.
 PRIMARIES = {
     BT709: ((0.64, 0.33), (0.30, 0.60), (0.15, 0.06)),

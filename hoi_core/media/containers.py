@@ -12,6 +12,7 @@ from av.container import InputContainer
 from upath import UPath
 
 from hoi_core.errors import InputError
+from hoi_core.media.animations import as_video, is_animation
 from hoi_core.store import open_file
 
 OPTIONS = {
@@ -77,6 +78,9 @@ def _open(reader: Any, name: str) -> InputContainer:
     reader.seek(0)
     if not head:
         raise InputError(f"{name} is empty")
+    if is_animation(head):
+        converted = as_video(b"".join(iter(lambda: reader.read(1 << 24), b"")), name)
+        return av.open(converted.name, "r", format="matroska")
     if head.startswith(IMAGE_STARTS) or head[8:12] in IMAGE_BRANDS:
         raise InputError(f"{name} is a still image")
     if head.startswith(PLAYLIST_STARTS):
@@ -103,6 +107,13 @@ def video_stream(container: InputContainer, name: str) -> Any:
                 raise InputError(f"{name} is in a codec that FFmpeg cannot decode: convert it to H.264")
             return stream
     raise InputError(f"{name} has no video stream{', only sound' if container.streams.audio else ''}")
+
+
+def alpha_decoder(stream: Any) -> Any:
+    """libvpx's decoder for a WebM stream with alpha, which FFmpeg's own decoders drop; None for any other."""
+    name = {"vp8": "libvpx", "vp9": "libvpx-vp9"}.get(stream.codec_context.name)
+    has_alpha = any(tag.lower() == "alpha_mode" and value == "1" for tag, value in stream.metadata.items())
+    return av.CodecContext.create(name, "r") if name and has_alpha else None
 
 
 def stated_length(path: UPath, start: float, end: float | None) -> tuple[float, float]:

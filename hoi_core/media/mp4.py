@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import av
+import numpy as np
 from av.container import OutputContainer
 from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 from upath import UPath
@@ -23,7 +24,7 @@ from hoi_core.media.sound import Sound, add_sound
 from hoi_core.media.video import Timeline, Video
 from hoi_core.store import atomic_write
 
-# H.273 matrix -> swscale's table. FFmpeg decodes an untagged file as BT.601, so we encode it that way too.
+# H.273 matrix -> swscale's table; the others are BT.601's.
 MATRICES = {1: Colorspace.ITU709, 4: Colorspace.FCC, 7: Colorspace.SMPTE240M, 9: Colorspace.BT2020}
 GOP_SIZE = 16
 
@@ -38,12 +39,14 @@ def write_mp4(
     gop_size: int = 60,
     threads: int = 0,
     span: range | None = None,
+    keep_odd_size: bool = False,
 ) -> None:
     """Encodes one frame for each stamp of `timeline`, or of its `span`, and writes the file atomically.
 
     With `threads` at 1, the bytes do not depend on the number of cores; at 0, FFmpeg uses them all.
+    Players need 4:2:0 and that needs even sides, so an odd one gets its last pixels twice, unless `keep_odd_size`.
     """
-    frames, span = iter(frames), span or range(len(timeline.stamps))
+    frames, span = iter(frames) if keep_odd_size else map(_with_even_sides, frames), span or range(len(timeline.stamps))
     first, scaler = next(frames), VideoReformatter()
     # One header for all chunks, and the same bytes on every processor and in every run.
     options = {"crf": str(crf), "g": str(gop_size), "x264-params": "stitchable=1:cpu-independent=1"}
@@ -59,6 +62,11 @@ def write_mp4(
             yield from stream.encode(None)
 
         _mux(output, packets(), timeline, span, sound)
+
+
+def _with_even_sides(rgb: Frame) -> Frame:
+    rows, columns = rgb.shape[0] % 2, rgb.shape[1] % 2
+    return np.pad(rgb, ((0, rows), (0, columns), (0, 0)), mode="edge") if rows or columns else rgb
 
 
 def join_mp4(path: Path, parts: list[UPath], timeline: Timeline, sound: Sound | None, comment: str) -> None:
@@ -116,7 +124,7 @@ def _add_video_stream(
     # With B-frames, MP4 misstates the length of a variable-rate video and players drop its last frames.
     stream = output.add_stream("libx264", rate=rate, options={"preset": "veryfast", "bf": "0", **options})
     stream.height, stream.width = first.shape[:2]
-    stream.pix_fmt = "yuv444p" if stream.height % 2 or stream.width % 2 else "yuv420p"  # 4:2:0 needs even sides
+    stream.pix_fmt = "yuv444p" if stream.height % 2 or stream.width % 2 else "yuv420p"
     context = stream.codec_context
     stream.time_base = context.time_base = timeline.time_base
     context.colorspace, context.color_range = colour.matrix, colour.range
@@ -138,7 +146,7 @@ def _to_yuv(scaler: VideoReformatter, rgb: Frame, pixel_format: str, colour: Col
 def write_clean_clip(frames: Iterable[Frame], count: int, fps: float, path: UPath) -> None:
     """Encodes on one thread: x264's output depends on the thread count, and every node must write the same clip."""
     timeline = Timeline(1 / Fraction(fps).limit_denominator(1001), tuple(range(count)), 1)
-    write_mp4(path, frames, timeline, crf=10, gop_size=GOP_SIZE, threads=1)
+    write_mp4(path, frames, timeline, crf=10, gop_size=GOP_SIZE, threads=1, keep_odd_size=True)
 
 
 class CleanClip:

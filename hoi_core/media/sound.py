@@ -50,6 +50,7 @@ def add_sound(output: OutputContainer, source: InputContainer, sound: Sound) -> 
     for stream in _decodable(source):
         is_playable = stream.codec_context.codec.canonical_name in PLAYABLE_IN_MP4
         tracks[stream.index] = _StreamCopy(output, stream) if is_playable else _AacEncoder(output, stream)
+        _copy_labels(stream, output.streams[len(output.streams) - 1])
     if source.streams.audio and not tracks:
         log.warning("%s has an empty sound track, or one that FFmpeg cannot decode: the result is silent", sound.path)
 
@@ -63,6 +64,14 @@ def add_sound(output: OutputContainer, source: InputContainer, sound: Sound) -> 
             raise InputError(f"the sound of {sound.path} cannot be read: {error.strerror}") from error
 
     return packets() if tracks else iter(())
+
+
+def _copy_labels(source: Any, copy: Any) -> None:
+    """Keeps what players show of a track, and which one they play."""
+    tags = {name.lower(): text for name, text in source.metadata.items()}
+    tags.setdefault("title", tags.get("name", ""))  # FFmpeg writes an MP4 track's title, and reads it back as its name
+    copy.metadata.update({name: tags[name] for name in ("language", "title", "handler_name") if tags.get(name)})
+    copy.disposition = source.disposition
 
 
 def _decodable(container: InputContainer) -> list[Any]:

@@ -17,8 +17,9 @@ from upath import UPath
 
 from hoi_core.arrays import Array, Frame
 from hoi_core.errors import InputError
-from hoi_core.media.containers import demux, open_container, video_stream
+from hoi_core.media.containers import alpha_decoder, demux, open_container, video_stream
 from hoi_core.media.corruption import CorruptionCheck
+from hoi_core.media.interlacing import deinterlace
 from hoi_core.media.picture import FrameConverter, check_frame_size
 
 # Well above real videos, and low enough that a bad file cannot exhaust a machine.
@@ -105,11 +106,16 @@ class Video:
     def frames(self, longest_side: int | None = None, span: range | None = None) -> Iterator[Frame]:
         """(H, W, 3) uint8, in display order: all, or those of `span`; scaled down, if larger, to `longest_side`."""
         span = range(len(self)) if span is None else span
+        # Deinterlacing looks at a frame's neighbours, and must give the same frame in any span.
+        margin = int(self._converter.is_interlaced)
+        first, stop = max(span.start - margin, 0), min(span.stop + margin, len(self))
         for lead in (0, SEEK_LEAD, None):
             with open_container(self.path, self._what) as container:
                 stream = video_stream(container, self._name)
-                if (decoded := self._seek(self._skip + span.start, lead, container, stream)) is None:
+                if (decoded := self._seek(self._skip + first, lead, container, stream)) is None:
                     continue
+                if self._converter.is_interlaced:
+                    decoded = islice(deinterlace(islice(decoded, stop - first)), span.start - first, None)
                 count = span.start
                 for rgb in self._converter.convert(islice(decoded, len(span)), stream, longest_side):
                     count += 1
@@ -117,6 +123,16 @@ class Video:
                 if count < span.stop:
                     raise InputError(f"{self._name} changed while it was read: {count} frames are left of {len(self)}")
                 return
+
+    def frames_with_alpha(self) -> Iterator[Array]:
+        """(H, W, 3 or 4) uint8: the frames of a mask video, with their alpha if they have any."""
+        with open_container(self.path, self._what) as container:
+            stream = video_stream(container, self._name)
+            decoder = alpha_decoder(stream)
+            frames = (
+                frame for packet in self._packets(container, stream) for frame in self._decode(packet, decoder) or ()
+            )
+            yield from self._converter.convert(islice(frames, self._skip, self._skip + len(self)), stream, None, True)
 
     def time_of(self, index: int) -> float:
         """When a frame appears, in seconds after the file begins."""
@@ -177,10 +193,10 @@ class Video:
     def _decoded(self, packets: Iterator[Any]) -> Iterator[av.VideoFrame]:
         return (frame for packet in packets for frame in self._decode(packet) or ())
 
-    def _decode(self, packet: Any) -> list[av.VideoFrame] | None:
+    def _decode(self, packet: Any, decoder: Any = None) -> list[av.VideoFrame] | None:
         """The packet's frames, or None if it does not decode."""
         try:
-            frames: list[av.VideoFrame] = packet.decode()
+            frames: list[av.VideoFrame] = decoder.decode(packet) if decoder else packet.decode()
         except MemoryError:  # the machine's trouble, not the file's
             raise
         except av.FFmpegError:
@@ -210,7 +226,8 @@ class Video:
                 stamps.append(frame.pts if frame.pts is not None else (stamps[-1] + step if stamps else file_start))
                 duration, seconds = frame.duration or step, (stamps[-1] - file_start) * tick
                 interlaced |= frame.interlaced_frame
-            if self.start <= seconds <= (self.end or seconds) and (stamps or not corruption.may_lack_i_frame):
+            corruption.observe_decoded(packet, frames)
+            if self.start <= seconds < (self.end or math.inf) and (stamps or not corruption.may_lack_i_frame):
                 corruption.damaged += 1 if frames is None else sum(frame.is_corrupt for frame in frames)
             self._check_length(min(seconds, self.end or seconds) - self.start, len(stamps))
             if self.end is not None and seconds + duration * tick > self.end + (-tick if restarts else REORDER_SPAN):
