@@ -155,6 +155,46 @@ def test_sixteen_bits_are_scaled_not_clipped(folder):
     assert read_photo(folder / "photo.png").getpixel((0, 0)) == (128, 128, 128, 255)
 
 
+@pytest.mark.parametrize(
+    ("depth", "colour_type", "row", "key"),
+    [
+        (16, 0, struct.pack(">2H", 0xFFFF, 0xFF00), [0xFFFF]),
+        (16, 2, struct.pack(">6H", *[0x8012] * 3, *[0x1212] * 3), [0x8012] * 3),
+        (4, 0, b"\xf3", [15]),
+        (8, 0, b"\x03\x33", [3]),
+    ],
+    ids=["16-bit grey", "16-bit colour", "4-bit grey", "8-bit grey"],
+)
+def test_a_pngs_colour_key_is_transparent_at_any_depth(folder, depth, colour_type, row, key):
+    chunks = {
+        b"IHDR": struct.pack(">IIBBBBB", 2, 1, depth, colour_type, 0, 0, 0),
+        b"tRNS": struct.pack(f">{len(key)}H", *key),
+        b"IDAT": zlib.compress(b"\0" + row),
+        b"IEND": b"",
+    }
+    content = b"\x89PNG\r\n\x1a\n"
+    for kind, body in chunks.items():
+        content += struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+    (folder / "a.png").write_bytes(content)
+    assert np.asarray(read_photo(folder / "a.png"))[0, :, 3].tolist() == [0, 255]
+
+
+def test_a_huge_photo_is_reduced_in_strips_and_its_box_and_mask_still_fit(folder, monkeypatch):
+    monkeypatch.setattr("hoi_core.media.photo.MAX_WORKING_PIXELS", 10_000)
+    monkeypatch.setattr("hoi_core.media.photo.STRIP_PIXELS", 3_000)
+    photo, exif = Image.new("RGBA", (200, 160)), Image.Exif()
+    photo.paste("red", (20, 20, 60, 100))
+    photo.paste("blue", (120, 20, 180, 140))
+    exif[0x0112] = 6
+    photo.transpose(Image.Transpose.ROTATE_90).save(folder / "a.png", exif=exif)
+    photo.getchannel("A").save(folder / "mask.png")
+    reduced = read_photo(folder / "a.png")
+    assert reduced.size == (100, 80)
+    for mask in (None, str(folder / "mask.png")):
+        product = given_outline(reduced, ProductRow(id="", image="", box=(110, 0, 200, 160), mask=mask))
+        assert product.image.getcolors() == [(30 * 60, (0, 0, 255, 255))]
+
+
 def test_a_photos_own_alpha_is_its_outline():
     photo = Image.new("RGBA", (100, 100), (0, 0, 0, 10))  # a background remover's dust
     photo.paste("red", (10, 20, 40, 80))

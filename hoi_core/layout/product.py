@@ -12,14 +12,14 @@ from hoi_core.layout.view import View
 
 BORDER = 2  # transparent pixels, so that edges along the photo's border are smoothed too
 TALLEST = 4096  # rows
+FAINT = 32  # alpha up to this is dust from a background remover, which would shrink the product in its box
 
 
 class Product:
     """An RGBA image trimmed to its object."""
 
     def __init__(self, image: Image.Image) -> None:
-        # Faint alpha is a shadow or dust from a background remover; it would shrink the product in its box.
-        outline = image.getchannel("A").point(lambda alpha: 255 if alpha > 32 else 0).getbbox()
+        outline = image.getchannel("A").point(lambda alpha: 255 if alpha > FAINT else 0).getbbox()
         if outline is None:
             raise InputError("the product photo is fully transparent")
         self.image = image.crop(outline)

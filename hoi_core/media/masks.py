@@ -1,12 +1,15 @@
 """Per-frame masks: stored compressed, or read from a user's video or folder."""
 
+import logging
 import re
 import tempfile
 import threading
 import weakref
 from array import array
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, islice
+from typing import Literal
 
 import cv2
 import numpy as np
@@ -14,10 +17,24 @@ from upath import UPath
 
 from hoi_core.arrays import Array, Mask
 from hoi_core.errors import InputError
-from hoi_core.media.photo import open_image
+from hoi_core.media.mattes import (
+    BLACK,
+    NOISE,
+    THRESHOLD,
+    border_colour,
+    has_several_labels,
+    is_photograph,
+    labelled,
+    levels_of,
+    marks_of,
+    read_mask_image,
+)
 from hoi_core.media.video import Video
 from hoi_core.store import content_digest, fingerprint
 
+log = logging.getLogger(__name__)
+
+SURVEYED_FRAMES = 25  # the first ones, whose borders show the background's colour
 MAX_IN_MEMORY = 1 << 22  # bytes
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff"}
 
@@ -51,29 +68,69 @@ class Masks:
             return self._file.read(self._offsets[index + 1] - self._offsets[index])
 
 
-def read_masks(path: UPath, video: Video) -> Masks:
-    """A user's masks for `video`: one for each frame of its file, or of its `start` to `end` range."""
-    pictures: Iterator[Array]
-    if path.is_dir():
-        files = _images_in(path)
-        count, pictures = len(files), map(mask_levels, files)
-    else:
-        mask_video = Video(path, what="mask")
-        count, pictures = len(mask_video), (frame.max(axis=2) for frame in mask_video.frames())
-    first = 0
-    if count != len(video):
-        whole = Video(video.path) if video.start or video.end else video
-        if count != len(whole):
-            raise InputError(f"mask {path} has {count} frames, but video {video.path} has {len(whole)}")
-        first = whole.frame_at(float(video.origin - whole.origin)) if video.start else 0
+def read_masks(path: UPath, video: Video, kind: Literal["object", "hands", "regions"] = "regions") -> Masks:
+    """A user's masks for `video`: one for each frame of its file, or of its `start` to `end` range.
 
-    def binary(levels: Array) -> Mask:
-        if levels.shape != (video.height, video.width):
-            size = f"{levels.shape[1]}x{levels.shape[0]}"
-            raise InputError(f"mask {path} is {size}, but video {video.path} is {video.width}x{video.height}")
-        return levels > 63  # well above compression noise, and below the half-bright colours of labelling tools
+    Regions can fill the frame, so only the other kinds may be black on white. An object has just one label.
+    """
+    name = f"mask {path}"
+    source = _images_in(path) if path.is_dir() else Video(path, what="mask")
+    first = _first_frame(name, len(source), video)
 
-    return Masks.of(map(binary, islice(pictures, first, first + len(video))))
+    def all_marks() -> Iterator[Array]:
+        pictures: Iterator[Array]
+        if isinstance(source, Video):
+            pictures = islice(source.frames_with_alpha(), first, first + len(video))
+        else:
+            pictures = (np.asarray(read_mask_image(file)) for file in source[first : first + len(video)])
+        return (marks_of(_fitted(name, picture, video)) for picture in pictures)
+
+    borders = [border_colour(marks, least_share=0.6) for marks in islice(all_marks(), SURVEYED_FRAMES)]
+    background = sorted(borders, key=np.sum)[(len(borders) - 1) // 2]
+    is_lifted_black = isinstance(source, Video) and background.max() <= NOISE
+    if kind == "regions" and np.ptp(background) <= NOISE and not is_lifted_black:
+        background = BLACK
+    holds_labels = all(levels_of(marks, background).max() <= THRESHOLD for marks in all_marks())
+    if holds_labels and background.max() > THRESHOLD:  # one colour throughout, so there is no background
+        background, holds_labels = BLACK, False
+    faults: Counter[str] = Counter()
+
+    def binary(marks: Array) -> Mask:
+        levels = levels_of(marks, background)
+        # A folder may mix labels with frames that were redrawn in white. In a video, a dim frame is an empty one.
+        is_dim_image = isinstance(source, list) and levels.max() <= THRESHOLD and len(np.unique(levels)) == 2
+        mask = labelled(levels) if holds_labels or is_dim_image else levels > THRESHOLD
+        if is_photograph(levels):
+            faults["is a picture, not a mask: it must show the object on one flat colour, or by alpha"] += 1
+        elif kind == "object" and has_several_labels(marks, mask):
+            faults["marks several objects by different labels or colours: keep only the held one"] += 1
+        return mask
+
+    masks = Masks.of(map(binary, all_marks()))
+    for fault, frames in faults.most_common(1):
+        if frames > 0.1 * len(video):
+            raise InputError(f"{name} {fault}")
+    if background.max() > THRESHOLD:
+        log.warning("%s is not on black: all that differs from its border's colour is taken as marked", name)
+    return masks
+
+
+def _first_frame(name: str, count: int, video: Video) -> int:
+    """Which of `count` masks goes with the first frame of the video's range."""
+    if count == len(video):
+        return 0
+    whole = Video(video.path) if video.start or video.end else video
+    if count != len(whole):
+        raise InputError(f"{name} has {count} frames, but video {video.path} has {len(whole)}")
+    return whole.frame_at(float(video.origin - whole.origin)) if video.start else 0
+
+
+def _fitted(name: str, picture: Array, video: Video) -> Array:
+    """The picture at the video's size. Tools round an odd side to an even one."""
+    (height, width), size = picture.shape[:2], (video.width, video.height)
+    if max(abs(width - size[0]), abs(height - size[1])) > 1:
+        raise InputError(f"{name} is {width}x{height}, but video {video.path} is {size[0]}x{size[1]}")
+    return picture if (width, height) == size else cv2.resize(picture, size, interpolation=cv2.INTER_NEAREST)
 
 
 def masks_digest(path: UPath) -> str:
@@ -84,16 +141,3 @@ def masks_digest(path: UPath) -> str:
 def _images_in(folder: UPath) -> list[UPath]:
     files = [f for f in folder.iterdir() if f.suffix.lower() in IMAGE_SUFFIXES and not f.name.startswith(".")]
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))  # 2 before 10
-
-
-def mask_levels(file: UPath) -> Array:
-    """Reads a mask image as (H, W) uint8, bright on the object, whether alpha, brightness or labels mark it."""
-    image = open_image(file, "mask")
-    if image.mode.startswith("I"):
-        return np.where(np.asarray(image) > 0, 255, 0).astype(np.uint8)
-    rgba = np.asarray(image.convert("RGBA"))
-    if rgba[..., 3].min() < 255:
-        return rgba[..., 3]
-    levels: Array = rgba[..., :3].max(axis=2)
-    holds_labels = levels.max() < 64 and file.suffix.lower() not in (".jpg", ".jpeg")  # 0 and 1, not 0 and 255
-    return np.where(levels > 0, 255, 0).astype(np.uint8) if holds_labels else levels

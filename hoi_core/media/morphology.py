@@ -5,6 +5,8 @@ import numpy as np
 
 from hoi_core.arrays import Array, Frame, Mask
 
+REACH = 3  # times its own size: how far a piece may lie from the rest of its object, from which a hand parts it
+
 
 def inpaint(image: Frame, known: Mask) -> Frame:
     """Inpaints every pixel outside `known` from known ones nearby. Unlike `cv2.inpaint`, it never flickers."""
@@ -36,6 +38,24 @@ def convex_hull(mask: Mask) -> Mask:
         contours, _ = cv2.findContours(mask.astype(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
         cv2.fillConvexPoly(hull, cv2.convexHull(np.concatenate(contours)), 1)
     return hull > 0
+
+
+def strays(mask: Mask) -> Mask:
+    """The islands that lie too far from the largest one, for their size, to be pieces of the same object."""
+    count, labels, stats, _ = cv2.connectedComponentsWithStats(mask.astype(np.uint8))
+    belongs = np.zeros(count, bool)
+    areas, lengths = stats[:, cv2.CC_STAT_AREA], stats[:, [cv2.CC_STAT_WIDTH, cv2.CC_STAT_HEIGHT]].max(axis=1)
+    belongs[1 + areas[1:].argmax()] = True
+    reach = REACH * np.where(areas >= areas[1:].max() / 3, lengths, np.sqrt(areas))  # half a pen, but not a scratch
+    for _ in range(4):  # a piece may be reached by way of others, between four fingers
+        if belongs[1:].all():
+            break
+        distances = cv2.distanceTransform((~belongs[labels]).astype(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_5)[mask]
+        reached = np.bincount(labels[mask][distances <= reach[labels[mask]]], minlength=count) > 0
+        if np.array_equal(reached, belongs):
+            break
+        belongs = reached
+    return mask & ~belongs[labels]
 
 
 def fill_holes(mask: Mask) -> Mask:

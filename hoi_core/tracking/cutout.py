@@ -1,5 +1,7 @@
 """Cuts a product out of its photo, or out of a tracked frame as a training pair's reference."""
 
+import logging
+
 import cv2
 import numpy as np
 from PIL import Image
@@ -8,12 +10,16 @@ from hoi_core.arrays import Boxes, Frame, Mask
 from hoi_core.errors import InputError
 from hoi_core.layout.geometry import BoxTrack, corners, side
 from hoi_core.layout.product import Product
-from hoi_core.media.masks import mask_levels
+from hoi_core.media.mattes import image_levels, read_mask_image
 from hoi_core.media.morphology import convex_hull, dilate, inpaint
+from hoi_core.media.photo import full_size
 from hoi_core.store import locate
 from hoi_core.tables.rows import ProductRow
+from hoi_core.tracking.alpha import has_clear_pixels, is_framed_photo, without_debris
 from hoi_core.tracking.sam import Prompt, Sam, bounding_rect, full_mask, stability, without_specks
 from hoi_core.tracking.target import Box, check_box
+
+log = logging.getLogger(__name__)
 
 WORKING_SIDE = 1536  # larger photos are scaled down to this first
 NO_OBJECT = "found no object in the product photo: give a product box, or a photo with transparency"
@@ -21,35 +27,76 @@ FINGER_GAP = 0.4  # of the object's side: narrower notches in its mask are taken
 
 
 def given_outline(photo: Image.Image, row: ProductRow) -> Product | None:
-    """The product by the row's mask or the RGBA photo's own alpha; None if it has neither."""
+    """The product by the row's mask or the RGBA photo's own alpha; None if neither outlines it."""
     if row.box:
-        check_box(row.box, photo.size, "product box", "photo")
+        check_box(row.box, full_size(photo), "product box", "photo")
+    box, name = row.box and _reduced_box(row.box, photo), f"product photo {row.image}"
     if row.mask:
-        levels = mask_levels(locate(row.mask))
-        if levels.shape[::-1] != photo.size:
-            sizes = f"{levels.shape[1]}x{levels.shape[0]}, but its photo is {photo.width}x{photo.height}"
-            raise InputError(f"product mask {row.mask} is {sizes}")
-        if not levels.any():
-            raise InputError(f"product mask {row.mask} is empty")
-        photo = photo.copy()
-        photo.putalpha(Image.fromarray(cv2.convertScaleAbs(levels, alpha=255 / int(levels.max()))))  # half bright too
-    elif (np.asarray(photo.getchannel("A")) < 128).mean() <= 0.002:  # a screenshot's rounded corners are no outline
+        photo, name = _masked(photo, row.mask), f"product mask {row.mask}"
+    elif not has_clear_pixels(photo):
         return None
-    return Product(photo.crop(row.box) if row.box else photo)
+    elif is_framed_photo(photo) and not (box and _holds_all(box, photo)):
+        if not box:
+            advice = "if the whole picture is the product, give a product box around all of it"
+            log.warning(
+                "%s is transparent only around a picture, so the product is sought within that; %s", name, advice
+            )
+        return None
+    photo = photo.crop(box) if box else photo
+    if (cleaned := without_debris(photo)) is not photo:
+        log.warning("%s has crumbs, haze or a shadow beside the product: they are left out", name)
+    return Product(cleaned)
+
+
+def _reduced_box(box: Box, photo: Image.Image) -> Box:
+    x0, y0, x1, y1 = (edge * (photo.width / full_size(photo)[0]) for edge in box)
+    return x0, y0, x1, y1
+
+
+def _holds_all(box: Box, photo: Image.Image) -> bool:
+    """Whether nearly all that is opaque lies within the box."""
+    alpha = photo.getchannel("A")
+    return sum(alpha.crop(box).histogram()[128:]) >= 0.98 * sum(alpha.histogram()[128:])
+
+
+def _masked(photo: Image.Image, url: str) -> Image.Image:
+    mask, name = read_mask_image(locate(url)), f"product mask {url}"
+    if full_size(mask) != full_size(photo):
+        raise InputError("{} is {}x{}, but its photo is {}x{}".format(name, *full_size(mask), *full_size(photo)))
+    levels = image_levels(mask, name)
+    if not levels.any():
+        raise InputError(f"{name} is empty")
+    masked = photo.copy()
+    masked.putalpha(Image.fromarray(cv2.convertScaleAbs(levels, alpha=255 / int(levels.max()))))  # half bright too
+    return masked
 
 
 def cut_out(photo: Image.Image, sam: Sam, box: Box | None = None) -> Product:
     """Segments the object in `box` with SAM; without a box, the main object."""
-    scale = min(WORKING_SIDE / max(photo.size), 1)
-    size = (max(round(photo.width * scale), 1), max(round(photo.height * scale), 1))
-    image = np.asarray(photo.convert("RGB").resize(size, Image.Resampling.LANCZOS))
-    x0, y0, x1, y1 = (scale * edge for edge in box) if box else bounding_rect(_main_object(image, sam))
+    image, box = _working_image(photo, box and _reduced_box(box, photo))
+    x0, y0, x1, y1 = box or bounding_rect(_main_object(image, sam))
     mask = _clean_mask(sam.segment(image, (x0, y0, x1, y1)))  # a second pass, on a crop, gives finer edges
     if not mask.any():
         raise InputError(NO_OBJECT)
     fringe = 0.004 * np.sqrt(mask.sum())  # edge pixels are part background
     alpha = cv2.GaussianBlur(255 * dilate(mask, -1.5 * fringe).astype(np.uint8), (0, 0), max(fringe, 0.5))
     return Product(Image.fromarray(np.dstack([image, alpha])))
+
+
+def _working_image(photo: Image.Image, box: Box | None) -> tuple[Frame, Box | None]:
+    """The photo as SAM gets it, and `box` in that. A clear frame is cut off, since any colour may lie under it."""
+    left, top, is_framed = 0, 0, has_clear_pixels(photo)
+    if is_framed and (picture := photo.getchannel("A").point(lambda alpha: 255 if alpha >= 128 else 0).getbbox()):
+        (left, top), photo = picture[:2], photo.crop(picture)
+    scale = min(WORKING_SIDE / max(photo.size), 1)
+    size = (max(round(photo.width * scale), 1), max(round(photo.height * scale), 1))
+    image = np.asarray(photo.convert("RGB").resize(size, Image.Resampling.LANCZOS))
+    if is_framed:
+        image = inpaint(image, dilate(np.asarray(photo.getchannel("A").resize(size)) >= 128, -3))
+    if not box:
+        return image, None
+    x0, y0, x1, y1 = (scale * (edge - origin) for edge, origin in zip(box, (left, top) * 2, strict=True))
+    return image, (x0, y0, x1, y1)
 
 
 def _main_object(image: Frame, sam: Sam) -> Mask:

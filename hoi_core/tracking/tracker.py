@@ -9,7 +9,7 @@ from upath import UPath
 from hoi_core.arrays import Frame, Mask
 from hoi_core.errors import InputError
 from hoi_core.listing import cached_digest
-from hoi_core.media.masks import Masks, masks_digest, read_masks
+from hoi_core.media.masks import Masks, masks_digest
 from hoi_core.media.shots import find_cuts, shots_of
 from hoi_core.media.video import Video
 from hoi_core.recipe import Tracking
@@ -17,6 +17,7 @@ from hoi_core.store import fingerprint
 from hoi_core.tracking.faces import find_faces
 from hoi_core.tracking.finder import Finder
 from hoi_core.tracking.fingers import track_fingers
+from hoi_core.tracking.given import read_object_masks
 from hoi_core.tracking.propagate import TrackPrompt, follow_both_ways
 from hoi_core.tracking.reid import drop_id_switches
 from hoi_core.tracking.sam import Sam
@@ -58,9 +59,7 @@ class Tracker:
         target.check(video)
         findings: list[Finding] = []
         if target.mask:
-            masks = read_masks(target.mask, video)
-            if not any(mask.any() for mask in masks):
-                raise InputError(f"mask {target.mask} is empty on every frame")
+            masks = read_object_masks(target.mask, video, cuts)
         else:
             if target.needs_detector:
                 findings, prompts = self._detect(video, target, cuts)
