@@ -69,6 +69,15 @@ def test_a_mask_video_keeps_its_alpha_and_labels(folder, video, name, codec, pix
     assert (read(folder / name, video) != bar()).sum() < 0.02 * bar().sum()
 
 
+def test_a_video_of_sixteen_bit_labels_is_not_scaled_to_black(folder, video):
+    with av.open(str(folder / "a.mkv"), "w") as output:
+        stream = output.add_stream("ffv1", 25, width=SIDE, height=SIDE, pix_fmt="gray16le")
+        for mask in bar():
+            output.mux(stream.encode(av.VideoFrame.from_ndarray(mask.astype(np.uint16), format="gray16le")))
+        output.mux(stream.encode(None))
+    assert np.array_equal(read(folder / "a.mkv", video), bar())
+
+
 RIM = np.pad(np.full((SIDE - 4, SIDE - 4), 255), 2)
 
 

@@ -86,6 +86,8 @@ class FrameConverter:
             size = (width, height)
             if (frame.width, frame.height) != self._stored_size:
                 size = _fit_inside(frame.width * (stream.codec_context.sample_aspect_ratio or 1) / frame.height, *size)
+            if as_mask and frame.format.name.startswith("gray16") and (labels := frame.to_ndarray()).max() < 256:
+                frame = av.VideoFrame.from_ndarray(labels.astype(np.uint8), format="gray")  # scaled, they would be 0
             kind = None if as_mask else self._mapped_kind(frame)
             has_alpha = frame.format.has_palette or any(each.is_alpha for each in frame.format.components)
             try:
