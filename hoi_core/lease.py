@@ -25,6 +25,9 @@ class Lease:
     def check(self) -> None:
         """Raises unless the lease is still held. Call it before deleting or committing anything."""
 
+    def raise_if_lost(self) -> None:
+        """Raises if the lease is known to be lost, without asking the store."""
+
 
 @contextmanager
 def lease(path: UPath, refusal: str) -> Iterator[Lease]:
@@ -50,7 +53,7 @@ def lease(path: UPath, refusal: str) -> Iterator[Lease]:
 
 
 class HeartbeatLease(Lease):
-    """A file on an object store that its holder keeps rewriting: on S3 by compare-and-swap, elsewhere by reading back."""
+    """A file on an object store that its holder keeps rewriting: by compare-and-swap on S3, else reading back."""
 
     def __init__(self, path: UPath, refusal: str) -> None:
         self._path, self._holder = path, uuid.uuid4().hex
@@ -116,7 +119,7 @@ class HeartbeatLease(Lease):
 
     def _write(self, replacing: tuple[str, str | None] | None) -> bool:
         """Writes a new beat. It is false if the file is no longer the one that was seen."""
-        condition = {}
+        condition: dict[str, str | None] = {}
         if self._path.protocol in ("s3", "s3a"):
             condition = {"IfMatch": replacing[1]} if replacing else {"IfNoneMatch": "*"}
         try:

@@ -1,18 +1,20 @@
 """Lists a store's files, and detects changes to them without reading them."""
 
 import hashlib
+import math
 import os
 import re
-from collections.abc import Iterable
+import shutil
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from upath import UPath
 
 from hoi_core.errors import InputError
-from hoi_core.store import atomic_write, content_digest, fingerprint, locate
+from hoi_core.store import OBJECT_STORES, atomic_write, content_digest, exists, fingerprint, locate, remove_file
 
 # Metadata that changes with a file's content. `created` is a local file's ctime, which no copy can preserve.
 MARKS = ("ETag", "etag", "generation", "LastModified", "Last-Modified", "last_modified", "mtime", "created")
@@ -30,10 +32,7 @@ def files_under(folder: UPath, depth: int | None = None) -> list[str]:
     """The relative paths of the files below `folder`, from a fresh listing; none if it does not exist."""
     if isinstance(folder, Path):
         return list(_walk(str(folder), depth))
-    folder.fs.invalidate_cache()
-    prefix = f"{folder.path.rstrip('/')}/"
-    names = folder.fs.find(folder.path, maxdepth=depth)
-    return [name.removeprefix(prefix) for name in names if name.startswith(prefix) and not name.endswith("/")]
+    return list(_remote_sizes(folder, depth))
 
 
 def sizes_under(folder: UPath) -> dict[str, int]:
@@ -41,15 +40,17 @@ def sizes_under(folder: UPath) -> dict[str, int]:
     if isinstance(folder, Path):
         paths = {name: Path(folder, name) for name in files_under(folder)}
         return {name: path.stat().st_size for name, path in paths.items() if path.exists()}
-    folder.fs.invalidate_cache()
-    prefix, found = f"{folder.path.rstrip('/')}/", folder.fs.find(folder.path, detail=True)
-    return {name.removeprefix(prefix): info["size"] for name, info in found.items() if name.startswith(prefix)}
+    return _remote_sizes(folder, None)
 
 
 def remove_folder(folder: UPath) -> None:
-    with suppress(FileNotFoundError):
-        folder.fs.invalidate_cache()
-        folder.fs.rm(folder.path, recursive=True)
+    """Deletes a folder with all in it. fsspec's `rm` would take the brackets of `run[1]` for a glob."""
+    if isinstance(folder, Path):
+        with suppress(FileNotFoundError):
+            shutil.rmtree(folder)
+        return
+    with ThreadPoolExecutor(MAX_REQUESTS) as pool:
+        list(pool.map(remove_file, [folder / name for name in files_under(folder)]))
 
 
 def remove_partial_files(folder: UPath, but: str) -> None:
@@ -58,6 +59,28 @@ def remove_partial_files(folder: UPath, but: str) -> None:
         for name in files_under(folder):
             if re.search(r"(^|/)\.[0-9a-f]{32}\.partial$", name) and not name.startswith(but):
                 (folder / name).unlink(missing_ok=True)
+
+
+def _remote_sizes(folder: UPath, depth: int | None) -> dict[str, int]:
+    """Lists a remote tree. Where fsspec's `find` goes folder by folder, it takes one that fails for empty."""
+
+    def walk(path: str, levels: float) -> Iterator[dict[str, Any]]:
+        with suppress(FileNotFoundError):
+            for info in folder.fs.ls(path, detail=True):
+                if info["type"] != "directory":
+                    yield info
+                elif levels > 1 and info["name"].rstrip("/") != path.rstrip("/"):
+                    yield from walk(info["name"], levels - 1)
+
+    folder.fs.invalidate_cache()
+    is_flat = depth is None and folder.protocol in OBJECT_STORES  # one paged listing has it all
+    found = folder.fs.find(folder.path, detail=True).values() if is_flat else walk(folder.path, depth or math.inf)
+    prefix = f"{folder.path.rstrip('/')}/"
+    return {
+        info["name"].removeprefix(prefix): info["size"]
+        for info in found
+        if info["name"].startswith(prefix) and not info["name"].endswith("/")
+    }
 
 
 def _walk(root: str, depth: int | None) -> Iterable[str]:
@@ -91,7 +114,7 @@ def cached_digest(path: UPath, what: str, cache: UPath) -> str:
     if not stamp.mark or stamp.size < LARGE_FILE_BYTES:
         return content_digest(path, what)
     entry = cache / "digests" / fingerprint(str(path), stamp)
-    if not entry.exists():
+    if not exists(entry):
         with atomic_write(entry) as partial:
             partial.write_text(content_digest(path, what))
     return entry.read_text()

@@ -20,11 +20,17 @@ draws_bars = ContextVar("draws_bars", default=False)
 @contextmanager
 def interruptible(check: Callable[[], None]) -> Iterator[None]:
     """Makes this thread's `progress` loops call `check` periodically within the block. It cancels them by raising."""
-    token = _check.set(check)
+    outer = _check.get()
+
+    def both() -> None:
+        outer()
+        check()
+
+    _check.set(both)
     try:
         yield
     finally:
-        _check.reset(token)
+        _check.set(outer)  # a token would not do: a replica ends its block in another context
 
 
 def bar(total: int, label: str, done: int = 0) -> Any:

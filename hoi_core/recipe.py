@@ -10,7 +10,7 @@ from upath import UPath
 
 from hoi_core.effects import Affects, Section
 from hoi_core.errors import InputError, explain
-from hoi_core.store import locate, require_file
+from hoi_core.store import exists, locate, require_file
 
 Stage: TypeAlias = Literal["keyframe", "video"]
 STAGES: tuple[Stage, ...] = ("keyframe", "video")
@@ -351,7 +351,7 @@ def build_recipe(
 def read_recipe(name: str, built_in: Mapping[str, UPath], _children: tuple[UPath, ...] = ()) -> dict[str, Any]:
     """Reads the fields of a built-in recipe or a YAML file, over those of the recipe that it `extends`."""
     path = built_in.get(name) or (_children[-1].parent / name if _children and "://" not in name else locate(name))
-    if not path.exists():
+    if not exists(path):
         raise InputError(f"recipe {name} is neither a file nor one of: {', '.join(sorted(built_in))}")
     require_file(path, "recipe")
     if path.resolve() in _children:

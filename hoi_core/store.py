@@ -7,23 +7,23 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from filelock import FileLock
 from upath import UPath
 
-from hoi_core.errors import FormatError, InputError
+from hoi_core.errors import FormatError, InputError, UnreadableFile
 
-CACHE_LISTINGS = ("s3", "s3a", "gs", "gcs", "abfs", "abfss", "az")
+OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "abfs", "abfss", "az")
 
 
 def locate(url: str | os.PathLike[str] | UPath) -> UPath:
     """Makes a path or URL absolute, so that it means the same in any process, whatever its working folder."""
     try:
         path = UPath(url)
-        if path.protocol in CACHE_LISTINGS:  # a cached listing would hide what other workers write
+        if path.protocol in OBJECT_STORES:  # a cached listing would hide what other workers write
             path = UPath(path, use_listings_cache=False)
         _ = path.fs
     except (ValueError, ImportError) as error:
@@ -34,9 +34,23 @@ def locate(url: str | os.PathLike[str] | UPath) -> UPath:
 def info_of(path: UPath) -> dict[str, Any] | None:
     """A path's `type` and `size`, or None if nothing is there. fsspec's own probes say no when a store fails."""
     try:
-        return dict(path.fs.info(path.path))
+        with _naming_web_errors(path):
+            return dict(path.fs.info(path.path))
     except (FileNotFoundError, NotADirectoryError):
         return None
+
+
+@contextmanager
+def _naming_web_errors(path: UPath) -> Iterator[None]:
+    """Gives the cause for a web address that cannot be had. fsspec reports a 503 or a dead host as a missing file."""
+    try:
+        yield
+    except Exception as error:
+        cause = error.__cause__ or error
+        is_missing = isinstance(cause, FileNotFoundError) or getattr(cause, "status", None) in (404, 410)
+        if path.protocol not in ("http", "https") or is_missing or isinstance(error, InputError):
+            raise
+        raise UnreadableFile(f"{path} cannot be had: {str(cause) or type(cause).__name__}") from error
 
 
 def exists(path: UPath) -> bool:
@@ -61,7 +75,8 @@ def open_file(path: UPath, what: str) -> IO[bytes]:
     if isinstance(path, Path):
         require_file(path, what)
     try:
-        return path.open("rb")
+        with _naming_web_errors(path):
+            return path.open("rb")
     except FileNotFoundError as error:
         raise InputError(f"{what} {path} {'is a folder' if is_folder(path) else 'does not exist'}") from error
     except PermissionError as error:
@@ -71,7 +86,7 @@ def open_file(path: UPath, what: str) -> IO[bytes]:
 
 
 def read_file(path: UPath, what: str) -> bytes:
-    with open_file(path, what) as reader:
+    with open_file(path, what) as reader, _naming_web_errors(path):
         content = reader.read()
     if not content:
         raise InputError(f"{what} {path} is empty")
@@ -133,6 +148,12 @@ def read_json(path: UPath, what: str, version: int) -> dict[str, Any]:
     return content
 
 
+def remove_file(path: UPath) -> None:
+    """Deletes one file, if it is there. `unlink` would take the brackets of `run[1]` for a glob."""
+    with suppress(FileNotFoundError):
+        path.fs.rm_file(path.path)
+
+
 def copy_file(source: UPath, destination: UPath) -> None:
     with source.open("rb") as reader, atomic_write(destination) as partial, partial.open("wb") as writer:
         shutil.copyfileobj(reader, writer)
@@ -170,7 +191,7 @@ def content_digest(path: UPath, what: str = "file") -> str:
     if is_folder(path):
         return fingerprint({child.name: content_digest(child) for child in path.iterdir() if is_file(child)})
     digest = hashlib.sha256()
-    with open_file(path, what) as reader:
+    with open_file(path, what) as reader, _naming_web_errors(path):
         while block := reader.read(1 << 22):
             digest.update(block)
     return digest.hexdigest()

@@ -242,10 +242,10 @@ def test_masks_that_the_dits_never_read_and_a_file_managers_droppings_change_not
 def test_a_lost_result_is_due_and_a_strangers_file_is_never_overwritten(root, bundle, dry_run):
     (root / "out/results.parquet").unlink()
     (root / "out/cuts/00123.mp4").unlink()
-    (root / "out/plain/00123.mp4").write_bytes(b"cut short")
+    (root / "out/plain/00123.mp4").write_bytes(b"retouched")
     (root / "out/plain/bad.mp4").write_text("the user's own")
     said = dry_run(root, bundle)
-    assert "2 new, 1 changed, 0 stale, 2 current, 0 removed, 1 unusable" in said
+    assert "2 new, 0 changed, 0 stale, 2 current, 0 removed, 2 unusable" in said
     assert "bad.mp4 exists, and this catalog has no record of making it" in said
 
 

@@ -28,6 +28,7 @@ LONGEST_FIRST = [
     "test_prepare",
     "test_object_store",
     "test_earlier_releases",
+    "test_store_outages",
     "test_doctor",
     "test_cluster",
     "test_plan",

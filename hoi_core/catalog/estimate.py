@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from hoi_core.catalog.plan import CatalogPlan, Entry, Request
-from hoi_core.errors import MOST_REASONS_PRINTED, InputError
+from hoi_core.catalog.prune import too_many, unreadable_input
+from hoi_core.errors import MOST_REASONS_PRINTED, InputError, UnreadableFile
 from hoi_core.inputs.cache import TrackSummary
 from hoi_core.layout.hole import plan_holes
 from hoi_core.layout.placement import place
@@ -19,8 +20,8 @@ from hoi_core.media.photo import may_be_transparent, read_photo
 from hoi_core.models.autoencoder import GROUP
 from hoi_core.models.flops import PEAK_TFLOPS
 from hoi_core.render.renderer import Renderer
-from hoi_core.store import locate
-from hoi_core.tables.pairs import Pair
+from hoi_core.store import exists, locate
+from hoi_core.tables.pairs import RESULTS, Pair
 from hoi_core.tracking.cutout import given_outline
 from hoi_core.tracking.track import Track, track_path
 
@@ -71,6 +72,7 @@ class CatalogEstimate:
         self._of_shape = cache(self._flops_of_shape)
         self.untracked: set[str] = set()
         self.uncut: set[str] = set()
+        self.bad_videos: list[str] = []  # why each will fail, at no cost
         records = [entry.record for entry in plan.entries.values() if entry.record]
         like = [r for r in records if r.origin.model_digest == plan.renderer.digest and r.origin.flops]
         if like:
@@ -110,15 +112,19 @@ class CatalogEstimate:
     def _find_summary(self, video_id: str) -> TrackSummary | float:
         """The video's track; without one, the most FLOPs that it could take."""
         row, keys, inputs = self._plan.videos[video_id], self._plan.video_keys[video_id], self._plan.preparer
-        if inputs.cache.summary_path(keys).exists():
+        if exists(inputs.cache.summary_path(keys)):
             return inputs.cache.summary(keys)
-        if track_path(inputs.cache.root, keys.track).exists():
+        if exists(track_path(inputs.cache.root, keys.track)):
             return TrackSummary.of(Track.load(inputs.cache.root, keys.track))
-        self.untracked.add(video_id)
-        with suppress(InputError):  # its pairs will fail, at no cost
+        try:
             seconds, fps = stated_length(locate(row.video), row.start, row.end)
-            return self._flops.at_most(max(round(seconds * fps), 1))
-        return 0.0
+        except UnreadableFile:  # it may be there for the real run
+            raise
+        except InputError as error:
+            self.bad_videos.append(str(error))
+            return 0.0
+        self.untracked.add(video_id)
+        return self._flops.at_most(max(round(seconds * fps), 1))
 
     def _find_aspect(self, product_id: str) -> float:
         row, keys = self._plan.products[product_id], self._plan.product_keys[product_id]
@@ -140,6 +146,7 @@ class Tally(NamedTuple):
 
 def dry_run(request: Request) -> tuple[Tally, list[str]]:
     plan = CatalogPlan(request)
+    plan.load_warnings()
     estimate = CatalogEstimate(plan)
     chosen = estimate.within(plan.due()[: request.limit], request.max_gpu_hours)
     counts = plan.counts()
@@ -159,11 +166,16 @@ def _described(request: Request, plan: CatalogPlan, estimate: CatalogEstimate, c
         yield f"all {len(everything):,} that are due would take {in_words(estimate.hours(everything))}"
     if not request.refresh and (stale := [entry for entry in plan.entries.values() if entry.state == "stale"]):
         yield f"--refresh all would add {len(stale):,} pairs and {in_words(estimate.hours(stale))}"
+    yield from (f"not counted, since it will fail: {why}" for why in estimate.bad_videos[:MOST_REASONS_PRINTED])
+    yield from warnings(plan)
     if estimate.untracked:
         yield f"{len(estimate.untracked):,} videos are not tracked yet, and count as all in the largest bucket"
     if estimate.uncut:
         yield f"{len(estimate.uncut):,} photos are not cut out yet, and count as square, or as their box"
-    if plan.removed:
+    refusal = too_many(plan, request.confirm_prune) or unreadable_input(plan, request.confirm_prune)
+    if request.prune and refusal:
+        yield refusal
+    elif plan.removed:
         yield f"--prune {'would delete' if request.prune else 'deletes'} the {len(plan.removed):,} removed results"
 
 
@@ -181,6 +193,14 @@ def reasons(failed: list[Entry]) -> Iterator[str]:
     for reason, (pair, *others) in list(by_reason.items())[:MOST_REASONS_PRINTED]:
         more = f" and {len(others):,} more" if others else ""
         yield f"{pair.product.id} in {pair.video.id}{more}: {reason}"
+
+
+def warnings(plan: CatalogPlan) -> Iterator[str]:
+    """Yields each distinct warning about an input."""
+    lines = list(dict.fromkeys(line for entry in plan.entries.values() for line in entry.warnings))
+    yield from lines[:MOST_REASONS_PRINTED]
+    if len(lines) > MOST_REASONS_PRINTED:
+        yield f"{len(lines) - MOST_REASONS_PRINTED:,} more warnings are in {RESULTS}"
 
 
 def in_words(hours: float) -> str:

@@ -10,9 +10,10 @@ from typing import Literal
 from pydantic import BaseModel
 from upath import UPath
 
+from hoi_core.errors import InputError
 from hoi_core.listing import MAX_REQUESTS, files_under, remove_folder, remove_partial_files, sizes_under
 from hoi_core.render.chunks import Outcome
-from hoi_core.store import read_json, write_json
+from hoi_core.store import exists, info_of, read_json, remove_file, write_json
 from hoi_core.tables.pairs import STATE
 
 VERSION = 1
@@ -39,10 +40,15 @@ class Record(BaseModel):
     origin: Provenance
     outcome: Outcome
     finished_at: datetime
+    replaces: int | None = None  # the size of our earlier result, until this one has taken its place
+
+    def owns(self, size: int) -> bool:
+        """Whether the file in the result's place is ours, and not someone's retouched copy."""
+        return size in (self.outcome.size, self.replaces)
 
     def state(self, wanted: Provenance, size: int) -> Literal["changed", "stale", "current"]:
         """Compares the result with the `wanted` one. `size` is that of the file in its place."""
-        if self.origin.inputs_hash != wanted.inputs_hash or self.outcome.size != size:
+        if self.origin.inputs_hash != wanted.inputs_hash or self.outcome.size != size or size == self.replaces:
             return "changed"
         if self.origin.model_digest != wanted.model_digest:
             return "stale"
@@ -81,10 +87,24 @@ class Folder:
         return Record(**read_json(self.record_path(name), "catalog record", VERSION))
 
     def current_record(self, name: str, wanted: Provenance) -> Record | None:
-        if not self.record_path(name).exists() or not self.result(name).exists():
+        if not exists(self.record_path(name)) or not (result := info_of(self.result(name))):
             return None
         record = self.record(name)
-        return record if record.state(wanted, self.result(name).stat().st_size) == "current" else None
+        return record if record.state(wanted, result["size"]) == "current" else None
+
+    def size_to_replace(self, name: str) -> int | None:
+        """The size of our earlier result, if there is one. Raises if someone else's file is in its place."""
+        if not (result := info_of(self.result(name))):
+            return None
+        record = self.record(name) if exists(self.record_path(name)) else None
+        if not (record and record.owns(result["size"])):
+            raise InputError(self.why_foreign(name, record))
+        return int(result["size"])
+
+    def why_foreign(self, name: str, record: Record | None) -> str:
+        if record:
+            return f"{self.result(name)} is not the file that this catalog made, so it stays: move it away to render"
+        return f"{self.result(name)} exists, and this catalog has no record of making it: move it away"
 
     def records(self) -> dict[str, Record]:
         names = [name.removesuffix(".json") for name in files_under(self.state / "records") if name.endswith(".json")]
@@ -102,20 +122,27 @@ class Folder:
 
     def failures(self) -> dict[str, Failure]:
         path = self.state / "failures.json"
-        stored = read_json(path, "catalog", VERSION)["pairs"] if path.exists() else {}
+        stored = read_json(path, "catalog", VERSION)["pairs"] if exists(path) else {}
         return {name: Failure(**failure) for name, failure in stored.items()}
 
     def save_failures(self, failures: dict[str, Failure]) -> None:
         pairs = {name: failure.model_dump() for name, failure in failures.items()}
         write_json(self.state / "failures.json", {"version": VERSION, "pairs": pairs})
 
-    def remove(self, name: str) -> None:
-        """Deletes a result. The record goes last, so that an interrupted removal is taken up again."""
-        for path in (self.result(name), self.preview(name), self.record_path(name)):
-            path.unlink(missing_ok=True)
+    def remove(self, name: str, record: Record) -> bool:
+        """Forgets a result, and deletes its file if that is ours. Returns whether it was.
+
+        The record goes last, so that an interrupted removal is taken up again.
+        """
+        result = info_of(self.result(name))
+        if is_ours := not result or record.owns(result["size"]):
+            remove_file(self.result(name))
+        remove_file(self.preview(name))
+        remove_file(self.record_path(name))
         if isinstance(self.root, Path):
             with suppress(OSError):  # it has other results
                 self.result(name).parent.rmdir()
+        return is_ours
 
     def remove_partial_files(self) -> None:
         remove_partial_files(self.root, but=f"{STATE}/cache/")  # other jobs may share the cache

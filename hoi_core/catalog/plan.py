@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias, TypeVar
 
 from upath import UPath
 
 from hoi_core.catalog.folder import Failure, Folder, Provenance, Record
-from hoi_core.errors import InputError, reading_input
+from hoi_core.errors import InputError, is_systemic, reading_input, reason_of
 from hoi_core.inputs.cache import ProductKeys, VideoKeys
 from hoi_core.inputs.preparer import InputPreparer
 from hoi_core.render.plan import RenderSpec
@@ -35,6 +35,7 @@ class Request:
     refresh: bool = False
     prune: bool = False
     frames: int | None = None  # of each video, if not all
+    confirm_prune: int | None = None  # so many results may be pruned, whatever speaks against it
 
 
 @dataclass
@@ -44,6 +45,7 @@ class Entry:
     origin: Provenance | None = None  # of the result that is asked for; None if an input cannot be read
     record: Record | None = None  # of the result that is there
     reason: str | None = None  # why it failed, in this run or the last that tried
+    warnings: list[str] = field(default_factory=list)  # about its video and its product
 
 
 class CatalogPlan:
@@ -62,6 +64,8 @@ class CatalogPlan:
         self._records, self._sizes, self._failures = folder.records(), folder.sizes(), folder.failures()
         self.entries = {pair.name: self._entry(pair) for pair in pairs}
         self.removed = {name: record for name, record in self._records.items() if name not in self.entries}
+        self.unread = [*self._unread_videos.values(), *self._unread_products.values()]  # the reasons
+        self.recorded = len(self._records)  # results, before this run
 
     def counts(self) -> Counter[str]:
         return Counter[str](entry.state for entry in self.entries.values()) + Counter(removed=len(self.removed))
@@ -83,12 +87,15 @@ class CatalogPlan:
             entry.state, entry.record = "current", record
             self.rendered.append(name)
 
-    def prune(self) -> None:
-        """Deletes the results and the unfinished work of pairs that are no longer listed."""
-        for name in list(self.removed):
-            self.folder.remove(name)
-            del self.removed[name]
-        self.folder.remove_work_but(set(self.entries))
+    def load_warnings(self) -> None:
+        """Reads what was noticed about each video and product, in this run or an earlier one."""
+        with ThreadPoolExecutor(READERS) as pool:
+            videos, products = (
+                dict(zip(keys, pool.map(self.preparer.cache.warnings, keys.values()), strict=True))
+                for keys in (self.video_keys, self.product_keys)
+            )
+        for entry in self.entries.values():
+            entry.warnings = [*videos.get(entry.pair.video.id, ()), *products.get(entry.pair.product.id, ())]
 
     def failures(self) -> dict[str, Failure]:
         return {
@@ -120,9 +127,8 @@ class CatalogPlan:
         if not origin:
             reason = self._unread_videos.get(pair.video.id) or self._unread_products[pair.product.id]
             return Entry(pair, "unusable", None, record, reason)
-        if name in self._sizes and not record:
-            reason = f"{self.folder.result(name)} exists, and this catalog has no record of making it: move it away"
-            return Entry(pair, "unusable", None, None, reason)
+        if name in self._sizes and not (record and record.owns(self._sizes[name])):
+            return Entry(pair, "unusable", None, None, self.folder.why_foreign(name, record))
         entry = Entry(pair, record.state(origin, self._sizes[name]) if record else "new", origin, record)
         if self._is_due(entry.state) and (failure := self._failures.get(name)):
             is_same_try = (failure.inputs_hash, failure.model_digest) == (origin.inputs_hash, origin.model_digest)
@@ -142,6 +148,10 @@ def _keys_of(rows: dict[str, Row], name: Callable[[Row], Keys]) -> tuple[dict[st
                 return name(row)
         except InputError as error:
             return str(error)
+        except Exception as error:
+            if not is_systemic(error):
+                raise
+            return f"{row.label} cannot be had: {reason_of(error)}"
 
     with ThreadPoolExecutor(READERS) as pool:
         found = dict(zip(rows, pool.map(attempt, rows.values()), strict=True))

@@ -20,14 +20,15 @@ COLUMNS = {
     **dict.fromkeys(("dropouts", "frames", "seed"), pa.int64()),
     "finished_at": pa.timestamp("ms", "UTC"),
     **dict.fromkeys(("video_sha256", "image_sha256", "inputs_hash", "model", "model_digest"), pa.string()),
+    "warnings": pa.string(),
 }
 IDS_AND_STATUS = ("video_id", "product_id", "status", "reason", "flags")
-ON_THE_PAGE = (*IDS_AND_STATUS, *CHECKS, "edited_share", "dropouts", "worst_at")
+ON_THE_PAGE = (*IDS_AND_STATUS, "warnings", *CHECKS, "edited_share", "dropouts", "worst_at")
 STATUSES = ("failed", "done", "stale", "pending", "removed")
 
 
 def write_results(plan: CatalogPlan) -> list[dict[str, Any]]:
-    rows = [_row(entry) for entry in plan.entries.values()]
+    rows = [_row(entry) | {"warnings": "; ".join(entry.warnings) or None} for entry in plan.entries.values()]
     rows += [_of_record(name, record) | {"status": "removed"} for name, record in plan.removed.items()]
     extras = _passed_through([entry.pair for entry in plan.entries.values()])
     columns = {name: ([row.get(name) for row in rows], kind) for name, kind in COLUMNS.items()}

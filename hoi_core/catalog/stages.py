@@ -90,7 +90,10 @@ class EncodeStage:
             return
         with join_chunks(plan, folder.result(pair), Sound.of(plan.video)) as (outcome, preview):
             record = Record(origin=item.origin, outcome=outcome, finished_at=datetime.now(UTC))
+            replaces = folder.size_to_replace(pair)
             copy_file(preview, folder.preview(pair))
+            folder.save_record(pair, record.model_copy(update={"replaces": replaces}))
+        if replaces is not None:
             folder.save_record(pair, record)
         remove_folder(folder.work(pair))
         yield replace(item, record=record)

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict
 from upath import UPath
 
 from hoi_core.arrays import Array
+from hoi_core.input_warnings import stored_warnings
 from hoi_core.layout.geometry import BoxTrack
 from hoi_core.layout.product import Product
 from hoi_core.media.video import FrameIndex, Video
@@ -71,6 +72,11 @@ class InputCache:
 
     def cutout_path(self, keys: ProductKeys) -> UPath:
         return self.root / "products" / f"{keys.cutout}.png"
+
+    def warnings(self, keys: VideoKeys | ProductKeys) -> list[str]:
+        if isinstance(keys, ProductKeys):
+            return stored_warnings(self.root, keys.cutout)
+        return stored_warnings(self.root, keys.index, keys.track, keys.fingers, keys.keep)
 
     def index(self, keys: VideoKeys) -> FrameIndex:
         stored = _load(self.index_path(keys))

@@ -2,6 +2,8 @@
 
 import logging
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -9,14 +11,16 @@ from PIL import Image, ImageDraw, ImageFont
 from upath import UPath
 
 from hoi_core.errors import InputError
+from hoi_core.input_warnings import recording_warnings
 from hoi_core.inputs.cache import InputCache, ProductKeys, TrackSummary, VideoKeys
 from hoi_core.layout.product import TALLEST, Product
 from hoi_core.listing import cached_digest
-from hoi_core.media.masks import masks_digest, read_masks
+from hoi_core.media.masks import MaskKind, masks_digest, read_masks
 from hoi_core.media.photo import read_photo
+from hoi_core.media.sound import Sound
 from hoi_core.media.video import Video
 from hoi_core.recipe import Tracking
-from hoi_core.store import atomic_write, content_digest, fingerprint, locate, require_file
+from hoi_core.store import atomic_write, content_digest, exists, fingerprint, locate, remove_file, require_file
 from hoi_core.tables.rows import ProductRow, VideoRow
 from hoi_core.tracking.cutout import cut_out, given_outline
 from hoi_core.tracking.target import Candidate, Finding, Target
@@ -69,21 +73,22 @@ class InputPreparer:
 
     def has(self, keys: VideoKeys | ProductKeys) -> bool:
         if isinstance(keys, ProductKeys):
-            return self.cache.cutout_path(keys).exists()
+            return exists(self.cache.cutout_path(keys))
         tracks = [track_path(self.cache.root, key) for key in (keys.track, keys.fingers, keys.keep) if key]
-        return all(path.exists() for path in (self.cache.index_path(keys), self.cache.summary_path(keys), *tracks))
+        return all(exists(path) for path in (self.cache.index_path(keys), self.cache.summary_path(keys), *tracks))
 
     def open_video(self, row: VideoRow, keys: VideoKeys) -> Video:
         """Opens and indexes the video, stores the row's own masks, and refuses what can be refused without tracking."""
-        is_known = self.cache.index_path(keys).exists()
-        video = Video(locate(row.video), row.start, row.end, index=self.cache.index(keys) if is_known else None)
-        if not is_known:
-            self._check_unchanged(row, keys)
-            self.cache.save_index(keys, video.index)
+        is_known = exists(self.cache.index_path(keys))
+        with recording_warnings(self.cache.root, keys.index):
+            video = Video(locate(row.video), row.start, row.end, index=self.cache.index(keys) if is_known else None)
+            if not is_known:
+                Sound.of(video)  # for its warning
+                self._check_unchanged(row, keys)
+                self.cache.save_index(keys, video.index)
         Target.of(row).check(video)
-        for url, key in ((row.fingers, keys.fingers), (row.keep_mask, keys.keep)):
-            if url and key and not track_path(self.cache.root, key).exists():
-                Track(key, read_masks(locate(url), video), TrackMeta(fps=video.timeline.fps)).save(self.cache.root)
+        self._store_masks(row, keys, video, row.fingers, keys.fingers, "hands")
+        self._store_masks(row, keys, video, row.keep_mask, keys.keep, "regions")
         return video
 
     def prepare_video(self, row: VideoRow, keys: VideoKeys, candidates: UPath) -> None:
@@ -91,30 +96,56 @@ class InputPreparer:
         if self.has(keys) and not Target.of(row).needs_detector:  # a detector's choice is announced each time
             return
         video = self.open_video(row, keys)
-        track = self._tracker.track(video, Target.of(row), partial(review, video, row.text, candidates))
-        if not self.cache.summary_path(keys).exists():
+        with self._tracking(row, keys, keys.track):
+            track = self._tracker.track(video, Target.of(row), partial(review, video, row.text, candidates))
+        if not exists(self.cache.summary_path(keys)):
             if not track.boxes.appearances:
                 raise InputError(f"SAM could not outline the object that the detector found in {row.video}: give --box")
-            self._check_unchanged(row, keys)
             self.cache.save_summary(keys, TrackSummary.of(track))
         if keys.fingers and not row.fingers:
-            self._tracker.fingers(video, track)
+            with self._tracking(row, keys, keys.fingers):
+                self._tracker.fingers(video, track)
 
     def prepare_product(self, row: ProductRow, keys: ProductKeys) -> None:
         if self.has(keys):
             return
-        photo = read_photo(locate(row.image))
-        product = given_outline(photo, row) or cut_out(photo, self._tracker.sam, row.box)
+        with recording_warnings(self.cache.root, keys.cutout):
+            photo = read_photo(locate(row.image))
+            product = given_outline(photo, row) or cut_out(photo, self._tracker.sam, row.box)
         product.image.thumbnail((TALLEST, TALLEST), Image.Resampling.LANCZOS)
         self._check_unchanged(row, keys)
         self.cache.save_product(keys, Product(product.image))
 
+    def _store_masks(
+        self, row: VideoRow, keys: VideoKeys, video: Video, url: str | None, key: str | None, kind: MaskKind
+    ) -> None:
+        if url and key:
+            with self._tracking(row, keys, key):
+                if not exists(track_path(self.cache.root, key)):
+                    masks = read_masks(locate(url), video, kind)
+                    Track(key, masks, TrackMeta(fps=video.timeline.fps)).save(self.cache.root)
+
+    @contextmanager
+    def _tracking(self, row: VideoRow, keys: VideoKeys, key: str) -> Iterator[None]:
+        """A block that stores the track `key`, unless it is there. If a file changes meanwhile, it is taken back."""
+        is_new = not exists(path := track_path(self.cache.root, key))
+        with recording_warnings(self.cache.root, key):
+            yield
+        if is_new:
+            try:
+                self._check_unchanged(row, keys)
+            except InputError:
+                remove_file(path)
+                raise
+
     def _check_unchanged(self, row: VideoRow | ProductRow, keys: VideoKeys | ProductKeys) -> None:
         """Refuses a file that changed since its keys were computed: under those, it would be wrong for ever."""
-        limit = keys.limit if isinstance(keys, VideoKeys) else None
-        now = self.keys_of_video(row, False, limit) if isinstance(row, VideoRow) else self.keys_of_product(row)
-        if now.identity != keys.identity:
-            raise InputError(f"{row.video if isinstance(row, VideoRow) else row.image} changed while it was read")
+        if isinstance(row, VideoRow) and isinstance(keys, VideoKeys):
+            is_same = self.keys_of_video(row, bool(keys.fingers), keys.limit) == keys
+        else:
+            is_same = isinstance(row, ProductRow) and self.keys_of_product(row) == keys
+        if not is_same:
+            raise InputError(f"{' or '.join(row.files)} changed while it was read")
 
 
 def review(video: Video, text: str | None, picture: UPath, findings: list[Finding]) -> None:

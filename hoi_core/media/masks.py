@@ -30,9 +30,10 @@ from hoi_core.media.mattes import (
     read_mask_image,
 )
 from hoi_core.media.video import Video
-from hoi_core.store import content_digest, fingerprint
+from hoi_core.store import content_digest, fingerprint, is_folder
 
 log = logging.getLogger(__name__)
+MaskKind = Literal["object", "hands", "regions"]
 
 SURVEYED_FRAMES = 25  # the first ones, whose borders show the background's colour
 MAX_IN_MEMORY = 1 << 22  # bytes
@@ -68,13 +69,13 @@ class Masks:
             return self._file.read(self._offsets[index + 1] - self._offsets[index])
 
 
-def read_masks(path: UPath, video: Video, kind: Literal["object", "hands", "regions"] = "regions") -> Masks:
+def read_masks(path: UPath, video: Video, kind: MaskKind = "regions") -> Masks:
     """A user's masks for `video`: one for each frame of its file, or of its `start` to `end` range.
 
     Regions can fill the frame, so only the other kinds may be black on white. An object has just one label.
     """
     name = f"mask {path}"
-    source = _images_in(path) if path.is_dir() else Video(path, what="mask")
+    source = _images_in(path) if is_folder(path) else Video(path, what="mask")
     first = _first_frame(name, len(source), video)
 
     def all_marks() -> Iterator[Array]:
@@ -135,7 +136,7 @@ def _fitted(name: str, picture: Array, video: Video) -> Array:
 
 def masks_digest(path: UPath) -> str:
     """A digest of only the files that `read_masks` reads, so that a stray `.DS_Store` changes nothing."""
-    return fingerprint([*map(content_digest, _images_in(path))]) if path.is_dir() else content_digest(path, "mask")
+    return fingerprint([*map(content_digest, _images_in(path))]) if is_folder(path) else content_digest(path, "mask")
 
 
 def _images_in(folder: UPath) -> list[UPath]:

@@ -10,6 +10,7 @@ from upath import UPath
 from hoi_core.dataset.encoding import Encoding
 from hoi_core.errors import TaskError
 from hoi_core.recipe import Recipe, Stage
+from hoi_core.store import exists
 from hoi_core.tables.rows import VideoRow
 
 ProblemKind: TypeAlias = Literal[
@@ -33,7 +34,7 @@ class Workspace:
         return self.cache / "clips" / f"{key}.clip"  # an MP4, named so that no listing takes it for a recording
 
     def stored_clean(self, key: str) -> UPath:
-        if not (path := self.clean_path(key)).exists():
+        if not exists(path := self.clean_path(key)):
             raise FileNotFoundError(f"{path} is gone: every node must see the same cache, until the run ends")
         return path
 
@@ -84,6 +85,7 @@ class Item(BaseModel):
     scan: Scan | None = None
     parts: list[Part] = []
     problem: Problem | None = None
+    warnings: list[str] = []  # about its files
     size: int = Field(default=0, exclude=True)  # the file's bytes
     was_tracked: bool = Field(default=False, exclude=True)  # in this run
     was_encoded: bool = Field(default=False, exclude=True)
@@ -135,4 +137,5 @@ def rejoined(results: Sequence[tuple[Item, TaskError | None]]) -> Item:
             item.fail(error)
     parts = sorted((part for item in items for part in item.parts), key=lambda part: part.first)
     done = {name: any(getattr(item, name) for item in items) for name in ("was_tracked", "was_encoded")}
-    return items[0].model_copy(update={"parts": parts, **done})
+    warnings = list(dict.fromkeys(line for item in items for line in item.warnings))
+    return items[0].model_copy(update={"parts": parts, "warnings": warnings, **done})

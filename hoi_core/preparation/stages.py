@@ -12,6 +12,7 @@ from hoi_core.dataset.encoding import Encoding, stage_encoding
 from hoi_core.dataset.pairs import TrainingClip, draw_pairs, encode_pair
 from hoi_core.dataset.shards import describe_shard, shard_path, thumbnail_path, write_shard
 from hoi_core.errors import TaskError, reading_input
+from hoi_core.input_warnings import recording_warnings, stored_warnings
 from hoi_core.layout.hole import Keep
 from hoi_core.layout.product import Product
 from hoi_core.listing import cached_digest
@@ -25,7 +26,7 @@ from hoi_core.preparation.items import Item, Part, Problem, Scan, Workspace
 from hoi_core.preparation.selection import signature_of
 from hoi_core.recipe import STAGES, Stage
 from hoi_core.reports.pictures import write_thumbnail
-from hoi_core.store import fingerprint, locate, read_json, seed_from, write_json
+from hoi_core.store import exists, fingerprint, locate, read_json, seed_from, write_json
 from hoi_core.tracking.boxes import fit_boxes
 from hoi_core.tracking.cutout import cut_reference, least_occluded_frame
 from hoi_core.tracking.target import Target
@@ -63,20 +64,21 @@ class CutStage(ClipStage):
             item.source = cached_digest(path, "video", self.workspace.cache)
         key = fingerprint(item.source, row.start, row.end)
         scan_path = self.workspace.cache / "scans" / f"{key}.json"
-        if scan_path.exists():
+        if exists(scan_path):
             scan = Scan(**read_json(scan_path, "scan", SCAN_VERSION))
         else:
-            video = Video(path, row.start, row.end)
+            with recording_warnings(self.workspace.cache, key):
+                video = Video(path, row.start, row.end)
             size = {"width": video.width, "height": video.height}
             scan = Scan(frames=len(video), fps=video.timeline.fps, cuts=find_cuts(video), **size)
             write_json(scan_path, {"version": SCAN_VERSION, **scan.model_dump()})
 
         parts = [part for shot in shots_of(scan.frames, scan.cuts) for part in self._parts(shot, scan.fps, key)]
         paths = {part.frames: self.workspace.clean_path(part.clean) for part in parts if not part.problem}
-        if missing := [frames for frames, clean in paths.items() if not clean.exists()]:
+        if missing := [frames for frames, clean in paths.items() if not exists(clean)]:
             for span, frames in split_frames((video or Video(path, row.start, row.end)).frames(), missing):
                 write_clean_clip(frames, len(span), scan.fps, paths[span])
-        item.scan, item.parts = scan, parts
+        item.scan, item.parts, item.warnings = scan, parts, stored_warnings(self.workspace.cache, key)
 
     def hand_on(self, item: Item) -> list[Item]:
         return [item] if item.is_prompted else item.apart()
@@ -107,10 +109,13 @@ class TrackStage(ClipStage):
             content, span, cuts = item.parts[0].clean, (0, None), ()
         with reading_input():
             key = self._tracker.key(content, *span, target)
-        if not track_path(cache, key).exists():
+        if not exists(track_path(cache, key)):
             path = locate(row.video) if item.is_prompted else self.workspace.stored_clean(content)
-            self._tracker.follow(Video(path, *span), target, key, cuts)
+            video = Video(path, *span)
+            with recording_warnings(cache, key):
+                self._tracker.follow(video, target, key, cuts)
             item.was_tracked = True
+        item.warnings = [*item.warnings, *stored_warnings(cache, key)]
         findings = Track.load(cache, key, range(1)).notes.findings if target.needs_detector else []
         if findings and not findings[0].held:
             raise TaskError("no held object", findings[0].why_none(row.text))
@@ -148,7 +153,7 @@ class LatentStage(ClipStage):
         """The key of a shard that has these latents of `stage`, alone or beside the other stage's; else empty."""
         encodings = (self.workspace.encoding, self._encoding_of(stage), *self.workspace.reusable.get(stage, ()))
         keys = (fingerprint(content, encoding) for encoding in encodings)
-        return next((key for key in keys if shard_path(self.workspace.root, key).exists()), "")
+        return next((key for key in keys if exists(shard_path(self.workspace.root, key))), "")
 
     def _encoding_of(self, stage: Stage) -> Encoding:
         return stage_encoding(stage, self.recipe, self.workspace.encoding)

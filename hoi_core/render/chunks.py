@@ -18,7 +18,7 @@ from hoi_core.metrics.scores import Scores, find_dropouts
 from hoi_core.render.plan import VERSION, FilePlan
 from hoi_core.render.tasks import ChunkTask, chunks_of, seconds_spent_on
 from hoi_core.reports.pictures import write_preview
-from hoi_core.store import atomic_write, locate, read_json, write_json
+from hoi_core.store import atomic_write, exists, locate, read_json, write_json
 
 
 class ChunkMeta(BaseModel):
@@ -42,7 +42,7 @@ class Outcome(BaseModel):
 
 def encode_chunk(plan: FilePlan, chunk: ChunkTask, with_checks: bool = True) -> None:
     """Stores a chunk's finished frames as H.264, unless they are there. The windows that it needs must be stored."""
-    if all(plan.path(chunk, suffix).exists() for suffix in chunk.suffixes):
+    if all(exists(plan.path(chunk, suffix)) for suffix in chunk.suffixes):
         return
     began, video, frames, checker = time.monotonic(), plan.video, chunk.frames, None
     if with_checks and plan.is_edited(frames) and (old := plan.layout.old) is not None:
@@ -68,7 +68,7 @@ def _finished_frames(plan: FilePlan, chunk: ChunkTask, checker: Checker | None) 
 
 def is_encoded(plan: FilePlan) -> bool:
     """Whether every chunk is stored, so that they can be joined."""
-    if not plan.path(_all_chunks(plan)[-1], "json").exists():  # spares most calls a listing
+    if not exists(plan.path(_all_chunks(plan)[-1], "json")):  # spares most calls a listing
         return False
     return not any(isinstance(task, ChunkTask) for task in plan.pending(plan.segments))
 

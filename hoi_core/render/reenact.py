@@ -1,7 +1,9 @@
 """`hoi reenact`: walks one render plan in this process. Run again, it resumes."""
 
+import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,17 +13,19 @@ from hoi_core.errors import InputError
 from hoi_core.inputs.preparer import InputPreparer
 from hoi_core.listing import remove_folder
 from hoi_core.machine import best_device
+from hoi_core.media.containers import open_container
 from hoi_core.media.sound import Sound
 from hoi_core.media.video import Video
 from hoi_core.progress import progress
 from hoi_core.render.chunks import encode_chunk, join_chunks
 from hoi_core.render.plan import FilePlan, RenderSpec
-from hoi_core.render.renderer import Renderer
+from hoi_core.render.renderer import NOTICE, Renderer
 from hoi_core.render.tasks import ChunkTask
 from hoi_core.render.worker import WindowWorker
-from hoi_core.store import fingerprint, locate, require_folder
+from hoi_core.store import exists, fingerprint, is_folder, locate, require_folder
 from hoi_core.tables.rows import ProductRow, VideoRow
 
+log = logging.getLogger(__name__)
 MOST_ENCODERS = 8  # threads; more would only wait for the interpreter
 
 
@@ -33,11 +37,13 @@ class Swap:
     audio: UPath | Literal["keep", "drop"] = "keep"
 
 
-def reenact(swap: Swap, renderer: Renderer, cache: UPath, out: UPath) -> None:
+def reenact(swap: Swap, renderer: Renderer, cache: UPath, out: UPath, overwrite: bool = False) -> None:
     """Renders one swap to `out`. The quick checks come first, since tracking takes minutes on a CPU."""
-    _check_output(out, swap)
+    _check_output(out, swap, overwrite)
     inputs = InputPreparer(renderer.recipe.tracking, cache, device := best_device())
     video, product = inputs.keys_of_video(swap.video, renderer.needs_fingers), inputs.keys_of_product(swap.product)
+    for line in (*inputs.cache.warnings(video), *inputs.cache.warnings(product)):  # an earlier run's
+        log.warning("%s", line)
     sound = _sound(swap, inputs.open_video(swap.video, video))
     inputs.prepare_product(swap.product, product)
     inputs.prepare_video(swap.video, video, out.with_name(f"{out.stem}.candidates.png"))
@@ -46,7 +52,7 @@ def reenact(swap: Swap, renderer: Renderer, cache: UPath, out: UPath) -> None:
     plan = FilePlan(renderer, RenderSpec.of(renderer, (video, product), swap.product, swap.seed, cache, work))
     _run_tasks(plan, device)
     with join_chunks(plan, out, sound):
-        pass  # nothing else to store before `out` appears
+        _check_output(out, swap, overwrite)  # again, since a file may have been put there meanwhile
     remove_folder(work)
 
 
@@ -73,10 +79,18 @@ def _sound(swap: Swap, video: Video) -> Sound | None:
     return Sound.of(video) if swap.audio == "keep" else Sound.from_file(swap.audio, video.timeline.end)
 
 
-def _check_output(out: UPath, swap: Swap) -> None:
-    if out.suffix.lower() != ".mp4" or out.is_dir():
+def _check_output(out: UPath, swap: Swap, overwrite: bool) -> None:
+    if out.suffix.lower() != ".mp4" or is_folder(out):
         raise InputError(f"output {out} must be a file whose name ends in .mp4")
     inputs = [*swap.video.files, *swap.product.files, *([] if isinstance(swap.audio, str) else [str(swap.audio)])]
     if out.resolve() in [locate(path).resolve() for path in inputs]:
         raise InputError(f"output {out} would overwrite an input")
+    if not overwrite and exists(out) and not _is_our_result(out):
+        raise InputError(f"output {out} exists, and idit-hoi did not make it: choose another --out, or add --overwrite")
     require_folder(out.parent)
+
+
+def _is_our_result(path: UPath) -> bool:
+    with suppress(InputError), open_container(path, "output") as container:
+        return container.metadata.get("comment", "").startswith(NOTICE)
+    return not path.stat().st_size  # as `mktemp` leaves it

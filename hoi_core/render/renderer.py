@@ -15,6 +15,8 @@ WITHOUT_A_BUNDLE: dict[str, tuple[type[Generator], str]] = {
     "vace": (VaceGenerator, "vace"),
 }
 
+NOTICE = "Synthetically edited by idit-hoi"
+
 
 class Renderer:
     """Any two generators combine. Without `keyframes`, `windows` makes an appearance's first frame too."""
@@ -53,4 +55,4 @@ class Renderer:
     def notice(self, seed: int) -> str:
         """The disclosure in a result's metadata."""
         model = f"model {self.digest}" if self.denoises else "no model"
-        return f"Synthetically edited by idit-hoi ({self.label}, {model}, seed {seed})" if self.windows.edits else ""
+        return f"{NOTICE} ({self.label}, {model}, seed {seed})" if self.windows.edits else ""

@@ -19,7 +19,7 @@ from hoi_core.models.conditioning import Window, to_frames
 from hoi_core.render.plan import RenderPlan
 from hoi_core.render.renderer import Renderer
 from hoi_core.render.tasks import WindowTask, write_crops
-from hoi_core.store import seed_from
+from hoi_core.store import exists, seed_from
 
 MOST_OPEN_VIDEOS = 4
 
@@ -54,7 +54,7 @@ class WindowWorker:
     def run(self, todo: Sequence[tuple[RenderPlan, WindowTask]]) -> None:
         """Stores each task's crops, unless they are there. What it needs must be stored. Equal shapes share a batch."""
         began, batches = time.monotonic(), defaultdict(list)
-        todo = [(plan, task) for plan, task in todo if not plan.path(task).exists()]
+        todo = [(plan, task) for plan, task in todo if not exists(plan.path(task))]
         for plan, task in todo:
             source = self._prefetched.pop(plan.path(task), None) or self._reader.submit(self._preprocess, plan, task)
             inputs = self._condition(plan, task, source.result())

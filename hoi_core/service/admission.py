@@ -15,7 +15,7 @@ from hoi_core.errors import InputError, explain, reading_input
 from hoi_core.media.containers import stated_length
 from hoi_core.service.jobs import JobRequest, StoredJob, made_at, new_id
 from hoi_core.service.settings import Settings
-from hoi_core.store import atomic_write, locate, require_file
+from hoi_core.store import atomic_write, exists, locate, require_file
 from hoi_core.tables.rows import ProductRow, VideoRow
 from hoi_core.tracking.target import Target
 
@@ -89,7 +89,7 @@ def new_upload(settings: Settings) -> Iterator[Upload]:
 def _permitted(name: str, settings: Settings) -> str:
     """Resolves an upload's id or an allowed URL. Nothing is opened before this, since that sends a request."""
     if made_at(name, "file"):
-        if not settings.upload(name).exists():
+        if not exists(settings.upload(name)):
             raise InputError(f"there is no upload {name}; it may have expired")
         return str(settings.upload(name))
     url, decoded = name.removeprefix("file://"), name

@@ -26,6 +26,7 @@ from hoi_core.service.auth import COOKIE, AuthMiddleware, token_of
 from hoi_core.service.jobs import Job, JobKind, JobRequest, Status, StoredJob, Verdict, made_at
 from hoi_core.service.manager import Conflict, JobManager, QueueFull
 from hoi_core.service.ranges import video_response
+from hoi_core.store import exists
 
 STATUS_OF = {QueueFull: 429, NotAllowed: 403, TooLarge: 413, Conflict: 409, InputError: 422, OSError: 503}
 RAW_BODY = {
@@ -99,7 +100,7 @@ async def upload(request: Request, manager: TheManager) -> Uploaded:
 @router.get("/files/{file_id}/frame", response_class=Response, responses={200: {"content": {"image/jpeg": {}}}})
 def frame(file_id: str, manager: TheManager, at: Annotated[float, Query(ge=0, le=1e9)] = 0) -> Response:
     """The frame of an uploaded video that is shown at `at` seconds, in the pixels that a box is given in."""
-    if not made_at(file_id, "file") or not manager.settings.upload(file_id).exists():
+    if not made_at(file_id, "file") or not exists(manager.settings.upload(file_id)):
         raise HTTPException(404, "there is no such upload")
     video = Video(manager.settings.upload(file_id), max(at - 2, 0), at + 2)
     index, jpeg = video.frame_at(at), io.BytesIO()
@@ -168,7 +169,7 @@ def result(job: TheJob, request: Request, manager: TheManager) -> Response:
 @router.get("/jobs/{job_id}/picture", response_class=Response, responses={200: {"content": {"image/*": {}}}})
 def picture(job: TheJob, manager: TheManager) -> Response:
     """Source, result and photo in the worst stretch; or the candidates, if it was not clear which object is held."""
-    if job.status not in ("done", "failed") or not (path := manager.settings.picture(job.id)).exists():
+    if job.status not in ("done", "failed") or not exists(path := manager.settings.picture(job.id)):
         raise HTTPException(404, "the job has no picture")
     return Response(path.read_bytes(), media_type="image/png" if job.status == "failed" else "image/jpeg")
 

@@ -14,7 +14,7 @@ from hoi_core.listing import MAX_REQUESTS, files_under, remove_partial_files
 from hoi_core.metrics.scores import Scores
 from hoi_core.render.generator import RendererKind
 from hoi_core.service.settings import Settings
-from hoi_core.store import read_json, write_json
+from hoi_core.store import exists, read_json, remove_file, write_json
 from hoi_core.tables.rows import ProductRow, Scale, Seed, VideoRow
 from hoi_core.tracking.target import Box
 
@@ -73,6 +73,7 @@ class Job(BaseModel):
     gpu_seconds: float | None = None
     scores: Scores | None = None
     flags: list[str] = []
+    warnings: list[str] = Field([], description="What was noticed about the video, the masks or the photo.")
     verdict: Verdict | None = None
 
     @property
@@ -102,7 +103,7 @@ def made_at(name: str, prefix: str) -> float | None:
 
 def open_store(settings: Settings) -> None:
     """Refuses a store of a later release, and shows that this one can be written."""
-    if settings.marker.exists():
+    if exists(settings.marker):
         read_json(settings.marker, "service store", VERSION)
     write_json(settings.marker, {"version": VERSION})
     remove_partial_files(settings.store, but="cache/")
@@ -120,16 +121,16 @@ class JobFiles:
             return list(pool.map(_read, paths))
 
     def expired(self, job_id: str) -> StoredJob | None:
-        return _read(path) if made_at(job_id, "job") and (path := self._expired / f"{job_id}.json").exists() else None
+        return _read(path) if made_at(job_id, "job") and exists(path := self._expired / f"{job_id}.json") else None
 
     def is_open(self, job_id: str) -> bool:
-        return (path := self._live / f"{job_id}.json").exists() and _read(path).is_open
+        return exists(path := self._live / f"{job_id}.json") and _read(path).is_open
 
     def save(self, job: StoredJob) -> None:
         folder = self._expired if job.status == "expired" else self._live
         write_json(folder / f"{job.id}.json", {"version": VERSION, **job.model_dump(mode="json")})
         if job.status == "expired":
-            (self._live / f"{job.id}.json").unlink(missing_ok=True)
+            remove_file(self._live / f"{job.id}.json")
 
 
 def _read(path: UPath) -> StoredJob:

@@ -14,7 +14,7 @@ from hoi_core.service.jobs import JobFiles, JobRequest, StoredJob, Verdict, made
 from hoi_core.service.metrics import ServiceMetrics
 from hoi_core.service.scheduler import Scheduler, Workers
 from hoi_core.service.settings import Settings
-from hoi_core.store import fingerprint
+from hoi_core.store import fingerprint, remove_file
 
 log = logging.getLogger(__name__)
 SWEEP_SECONDS, STORE_PAUSE = 60, 5
@@ -115,8 +115,9 @@ class JobManager:
 
     async def _run_job(self, job: StoredJob) -> None:
         try:
-            spec, outcome = await self._scheduler.run(job)
-            ending: dict[str, Any] = {"progress": 1, "renderer": spec.renderer, "model_digest": spec.model}
+            plan, outcome = await self._scheduler.run(job)
+            ending: dict[str, Any] = {"progress": 1, "renderer": plan.spec.renderer, "model_digest": plan.spec.model}
+            ending["warnings"] = [for_clients(line, self.settings) for line in plan.warnings]
             if outcome:
                 ending |= {"frames": outcome.frames, "gpu_seconds": outcome.gpu_seconds, "scores": outcome.scores}
                 ending["flags"] = outcome.scores.flags if outcome.scores else []
@@ -158,17 +159,22 @@ class JobManager:
         await asyncio.to_thread(self._remove_unneeded)
 
     def _remove_unneeded(self) -> None:
-        """Deletes our files that no job needs. It lists before it looks at the jobs, so a new job's are safe."""
+        """Deletes the files that a job's state shows to be obsolete. Those of a job that is unknown here stay."""
         store, oldest = self.settings.store, time.time() - 3600 * self.settings.keep_hours
         work, results, uploads = (files_under(store / folder) for folder in ("work", "results", "files"))
         jobs = dict(self.jobs)
+
+        def status_of(job_id: str) -> str | None:
+            job = jobs.get(job_id) or self._files.expired(job_id)
+            return job.status if job else None
+
         for name in {path.split("/")[0] for path in work}:
-            if made_at(name, "job") and not (name in jobs and jobs[name].is_open):
+            if status_of(name) not in (None, "queued", "running"):
                 remove_folder(self.settings.work(name))
         for name in results:
-            if made_at(owner := name.split(".")[0], "job") and (owner not in jobs or jobs[owner].status == "cancelled"):
-                (store / "results" / name).unlink(missing_ok=True)
+            if status_of(name.split(".")[0]) in ("cancelled", "expired"):
+                remove_file(store / "results" / name)
         used = {url for job in jobs.values() for url in (*job.video.files, *job.product.files)}
         for name in uploads:
             if (made := made_at(name, "file")) and made < oldest and str(self.settings.upload(name)) not in used:
-                self.settings.upload(name).unlink(missing_ok=True)
+                remove_file(self.settings.upload(name))

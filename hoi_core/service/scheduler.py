@@ -11,7 +11,6 @@ from weakref import WeakValueDictionary
 
 from hoi_core.errors import RunFailed, TaskError
 from hoi_core.render.chunks import Outcome
-from hoi_core.render.plan import RenderSpec
 from hoi_core.render.tasks import ChunkTask, Task
 from hoi_core.service.jobs import StoredJob
 from hoi_core.service.metrics import ServiceMetrics
@@ -82,7 +81,7 @@ class Scheduler:
         metrics.watch_queues(workers.slots, lambda pool: workers.slots[pool].waiting)
         self._tracking: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    async def run(self, job: StoredJob) -> tuple[RenderSpec, Outcome | None]:
+    async def run(self, job: StoredJob) -> tuple[JobPlan, Outcome | None]:
         # Jobs on one video wait for each other here, so that it is tracked once.
         async with self._tracking.setdefault(job.video.model_dump_json(), asyncio.Lock()):
             plan: JobPlan = await self._call("prepare", job, job)
@@ -106,7 +105,7 @@ class Scheduler:
                     running[task.name] = group.create_task(run_task(task))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
-        return plan.spec, await self._call("finish", job, job, plan.spec)
+        return plan, await self._call("finish", job, job, plan.spec)
 
     async def _call(self, task: str, job: StoredJob, *arguments: Any) -> Any:
         """Calls a worker once it has a free slot, and retries with back-off."""

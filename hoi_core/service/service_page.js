@@ -133,6 +133,7 @@ function showReview(job) {
   byId("scores").textContent = !scores ? "" : `seed ${job.request.seed} · product ${percent(scores.product)} · `
     + `${scores.fidelity === null ? "" : `fidelity ${scores.fidelity.toFixed(2)} · `}old object left `
     + `${percent(scores.leftover)} · flicker ${scores.flicker.toFixed(1)}${flags.length ? ` · flagged: ${flags.join(", ")}` : ""}`;
+  for (const warning of job.warnings) byId("scores").append(document.createElement("br"), `warning: ${warning}`);
 }
 
 async function preview() {

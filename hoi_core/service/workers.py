@@ -19,7 +19,7 @@ from hoi_core.render.tasks import ChunkTask, Task, WindowTask
 from hoi_core.render.worker import WindowWorker
 from hoi_core.service.jobs import JobFiles, JobKind, StoredJob
 from hoi_core.service.settings import Settings
-from hoi_core.store import atomic_write, copy_file, read_json, write_json
+from hoi_core.store import atomic_write, copy_file, exists, read_json, write_json
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -32,6 +32,7 @@ class JobPlan:
     spec: RenderSpec
     pending: list[Task]
     total: int  # with the stored tasks
+    warnings: list[str]
 
 
 def renderers_for(model: Renderer) -> dict[JobKind, Renderer]:
@@ -68,10 +69,11 @@ class TrackWorker:
             inputs.prepare_video(job.video, video, settings.picture(job.id))
         work = settings.work(job.id)
         spec = RenderSpec.of(renderer, (video, product), job.product, job.request.seed, settings.cache, work)
-        plan = FilePlan(renderer, spec)
+        plan, warnings = FilePlan(renderer, spec), [*inputs.cache.warnings(video), *inputs.cache.warnings(product)]
         if job.request.kind == "keyframe":
-            return JobPlan(spec, [*plan.windows_making(plan.layout.appearances[0][:1])], 1)
-        return JobPlan(spec, plan.pending(plan.segments), sum(len(plan.tasks(segment)) for segment in plan.segments))
+            return JobPlan(spec, [*plan.windows_making(plan.layout.appearances[0][:1])], 1, warnings)
+        total = sum(len(plan.tasks(segment)) for segment in plan.segments)
+        return JobPlan(spec, plan.pending(plan.segments), total, warnings)
 
     def _stop_if_ended(self, job_id: str) -> None:
         if not JobFiles(self._settings.store).is_open(job_id):
@@ -114,7 +116,7 @@ class EncodeWorker:
             with atomic_write(picture) as file:
                 Image.fromarray(frame).save(file, "JPEG", quality=95, comment=plan.renderer.notice(spec.seed))
             return None
-        if (stored := plan.folder / "outcome.json").exists() and result.exists():
+        if exists(stored := plan.folder / "outcome.json") and exists(result):
             return Outcome(**read_json(stored, "outcome", VERSION))
         with join_chunks(plan, result, Sound.of(plan.video)) as (outcome, preview):
             if outcome.scores:

@@ -4,13 +4,14 @@ import glob
 import logging
 import re
 from collections import Counter
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from fsspec.utils import glob_translate
 from upath import UPath
 
 from hoi_core.errors import InputError
 from hoi_core.listing import files_under
+from hoi_core.store import is_file, is_folder
 from hoi_core.tables.rows import TABLE_SUFFIXES, ProductRow, VideoRow, read_table
 
 log = logging.getLogger(__name__)
@@ -35,18 +36,18 @@ def list_products(source: UPath, without: UPath | None = None) -> list[ProductRo
 
 
 def _is_table(source: UPath) -> bool:
-    return source.suffix.lower() in TABLE_SUFFIXES and not source.is_dir()
+    return source.suffix.lower() in TABLE_SUFFIXES and not is_folder(source)
 
 
 def _files(source: UPath, what: str, accepted: set[str], without: UPath | None) -> list[tuple[str, str]]:
     """The id and URL of each file. Its id is its path below the folder, without the suffix."""
-    if source.is_dir():
-        folder, names = source, files_under(source)
-    elif source.is_file():
+    if is_folder(source):
+        folder, names = source, _listed(source, None, accepted)
+    elif is_file(source):
         return [(source.stem, str(source))]
     elif glob.has_magic(source.path):
-        folder = next(parent for parent in source.parents if not glob.has_magic(parent.path) or parent.is_dir())
-        names = _matches(folder, source.path.removeprefix(folder.path).lstrip("/"))
+        folder = next(parent for parent in source.parents if not glob.has_magic(parent.path) or is_folder(parent))
+        names = _matches(folder, source.path.removeprefix(folder.path).lstrip("/"), accepted)
     else:
         raise InputError(f"{source} does not exist")
 
@@ -72,8 +73,22 @@ def _files(source: UPath, what: str, accepted: set[str], without: UPath | None) 
     return [(name if uses[stem] > 1 else stem, f"{base}/{name}") for name, stem in stems.items()]
 
 
-def _matches(folder: UPath, pattern: str) -> list[str]:
+def _matches(folder: UPath, pattern: str, accepted: set[str]) -> list[str]:
     """The files that match a glob, ignoring case, since cameras write `.MP4`."""
     depth = None if "**" in pattern else pattern.count("/") + 1
     matcher = re.compile(glob_translate(pattern), re.IGNORECASE)
-    return [name for name in files_under(folder, depth) if matcher.match(name)]
+    return [name for name in _listed(folder, depth, accepted) if matcher.match(name)]
+
+
+def _listed(folder: UPath, depth: int | None, accepted: set[str]) -> list[str]:
+    """Lists the files. A dead link that is no input file by its name may be a folder of them, whose mount is gone."""
+    names = files_under(folder, depth)
+    for path in (Path(str(folder), name) for name in names if isinstance(folder, Path)):
+        if (
+            path.suffix.lower() not in accepted
+            and not path.name.startswith(".")
+            and path.is_symlink()
+            and not path.exists()
+        ):
+            raise InputError(f"{path} is a link to {path.readlink()}, which is not there: mount it, or remove the link")
+    return names

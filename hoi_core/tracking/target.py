@@ -7,7 +7,7 @@ from upath import UPath
 
 from hoi_core.errors import InputError
 from hoi_core.media.video import Video
-from hoi_core.store import locate
+from hoi_core.store import exists, locate
 from hoi_core.tables.rows import VideoRow
 
 Box = tuple[float, float, float, float]  # x0, y0, x1, y1
@@ -45,7 +45,7 @@ class Target:
 
     def check(self, video: Video) -> None:
         size = (video.width, video.height)
-        if self.mask and not self.mask.exists():
+        if self.mask and not exists(self.mask):
             raise InputError(f"mask {self.mask} does not exist")
         if self.at is not None:
             video.frame_at(self.at)

@@ -13,7 +13,7 @@ from hoi_core.media.masks import Masks, masks_digest
 from hoi_core.media.shots import find_cuts, shots_of
 from hoi_core.media.video import Video
 from hoi_core.recipe import Tracking
-from hoi_core.store import fingerprint
+from hoi_core.store import exists, fingerprint
 from hoi_core.tracking.faces import find_faces
 from hoi_core.tracking.finder import Finder
 from hoi_core.tracking.fingers import track_fingers
@@ -45,7 +45,7 @@ class Tracker:
     def track(self, video: Video, target: Target, review: Review = lambda findings: None) -> Track:
         """Loads the cached track or makes it. `review` sees a detector's choice first, and may refuse it by raising."""
         key = self.key(cached_digest(video.path, "video", self.cache), video.start, video.end, target)
-        if not track_path(self.cache, key).exists():
+        if not exists(track_path(self.cache, key)):
             return self.follow(video, target, key, find_cuts(video), review)
         track = Track.load(self.cache, key)
         if target.needs_detector:
@@ -79,7 +79,7 @@ class Tracker:
 
     def fingers(self, video: Video, track: Track) -> Masks:
         key = self.fingers_key(track.key)
-        if not track_path(self.cache, key).exists():
+        if not exists(track_path(self.cache, key)):
             masks = track_fingers(self.sam, video, track.masks, track.boxes)
             Track(key, masks, TrackMeta(fps=track.notes.fps)).save(self.cache)
         return Track.load(self.cache, key).masks

@@ -61,6 +61,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--fingers", metavar="VIDEO_OR_DIR", help="for draft: masks of what stays in front (default: SAM)"
     )
     reenact.add_argument("--keep", metavar="VIDEO_OR_DIR", help="masks of what must not change, besides faces")
+    reenact.add_argument("--overwrite", action="store_true", help="replace --out even if idit-hoi did not make it")
 
     catalog = command("catalog", "put every product in every video; a rerun does what changed", "the bundle's", True)
     catalog.add_argument("videos", help="a folder, a glob or a table")
@@ -72,6 +73,7 @@ def build_parser() -> argparse.ArgumentParser:
     catalog.add_argument("--dry-run", action="store_true", help="count the pairs and estimate GPU hours")
     catalog.add_argument("--refresh", choices=("all",), help="also redo the results of another model or recipe")
     catalog.add_argument("--prune", action="store_true", help="delete the results of pairs that are no longer listed")
+    catalog.add_argument("--confirm-prune", metavar="N", help="let --prune delete up to N results where it refuses")
 
     serve = command("serve", "reenact through an HTTP service and its page", "the bundle's", caches=True)
     serve.add_argument("--store", required=True, metavar="URL", help="for uploads, jobs and results")

@@ -1,4 +1,4 @@
-"""`hoi catalog`: plan and prune; track and cut out; render -> encode and join; report."""
+"""`hoi catalog`: plan; track and cut out; render -> encode and join; prune; report."""
 
 import logging
 import math
@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
 
-from hoi_core.catalog.estimate import CatalogEstimate, Tally, counted, in_words, reasons
+from hoi_core.catalog.estimate import CatalogEstimate, Tally, counted, in_words, reasons, warnings
 from hoi_core.catalog.plan import CatalogPlan, Entry, Request
+from hoi_core.catalog.prune import prune, too_many, unreadable_input
 from hoi_core.catalog.results import STATUSES, write_results
 from hoi_core.catalog.stages import GPU_SECONDS, EncodeStage, RenderItem, RenderStage
+from hoi_core.errors import InputError
 from hoi_core.inputs.stage import InputItem, InputStage
 from hoi_core.lease import lease
 from hoi_core.listing import files_under
@@ -33,12 +35,13 @@ RESULTS_SECONDS = 300  # between two writes of results.parquet
 def catalog(request: Request) -> tuple[Tally, list[dict[str, Any]]]:
     """Renders the pairs that are due. Returns the counts, and the rows of `results.parquet`."""
     folder, renderer = request.folder, request.renderer
-    with lease(folder.state / "lease", f"another catalog job is writing to {folder.root}"):
+    with lease(folder.state / "lease", f"another catalog job is writing to {folder.root}") as held:
         plan = CatalogPlan(request)
         log.info("%s", counted(plan))
+        if request.prune and (refusal := too_many(plan, request.confirm_prune)):
+            raise InputError(refusal)  # at once, since the wrong table would cost GPU hours too
         folder.remove_partial_files()
-        if request.prune:
-            plan.prune()
+        plan.load_warnings()
         mlflow_run, status, gpu_seconds = CatalogRun(renderer, folder.root), "FAILED", 0.0
         try:
             if due := plan.due()[: request.limit]:
@@ -46,16 +49,25 @@ def catalog(request: Request) -> tuple[Tally, list[dict[str, Any]]]:
                     files = [url for entry in due for url in (*entry.pair.video.files, *entry.pair.product.files)]
                     executor.require_shared([folder.root, request.cache], files + renderer.files, renderer.pretrained)
                     ready = _prepare_inputs(executor, plan, due)
+                    plan.load_warnings()
                     try:
                         _render(executor, plan, ready, request.max_gpu_hours)
                     finally:
                         gpu_seconds = executor.counters.get(GPU_SECONDS)
+            if request.prune and (refusal := unreadable_input(plan, request.confirm_prune)):
+                log.warning("%s", refusal)
+            elif request.prune:
+                prune(plan, held)
             status = "FINISHED"
         finally:
-            rows = write_results(plan)
-            mlflow_run.finish(status, rows, plan.rendered, gpu_seconds)
+            rows = []
+            try:
+                held.check()
+                rows = write_results(plan)
+            finally:
+                mlflow_run.finish(status if rows else "FAILED", rows, plan.rendered, gpu_seconds)
 
-    for line in reasons([entry for entry in plan.entries.values() if entry.reason]):
+    for line in (*warnings(plan), *reasons([entry for entry in plan.entries.values() if entry.reason])):
         log.warning("%s", line)
     counts = Counter(row["status"] for row in rows)
     now = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())

@@ -173,7 +173,7 @@ class CatalogRun(_BatchRun):
         figures["gpu_hours"] = gpu_seconds / 3600
         checks = {name: [row[name] for row in own if row.get(name) is not None] for name in CHECKS}
         figures |= {name: fmean(values) for name, values in checks.items() if values}
-        self._end(status, figures, [RESULTS])
+        self._end(status, figures, [RESULTS] if rows else [])
 
 
 class EvaluationRun(_BatchRun):

@@ -15,7 +15,7 @@ from ray.exceptions import RayActorError, RayError
 from ray.serve.exceptions import RayServeException
 
 from hoi_core.errors import InputError, RunFailed, TaskError, last_line
-from hoi_core.lease import lease
+from hoi_core.lease import Lease, lease
 from hoi_core.render.plan import RenderSpec
 from hoi_core.render.renderer import Renderer
 from hoi_core.render.tasks import WindowTask
@@ -42,7 +42,7 @@ PATIENCE = {"health_check_timeout_s": 300, "graceful_shutdown_timeout_s": 600, "
 def run_service(model: Renderer, settings: Settings, host: str, port: int, announce: Callable[[str], None]) -> None:
     """Runs the service until it is interrupted."""
     name = f"hoi-{fingerprint(str(settings.store))[:8]}"
-    with _sole_use(settings):
+    with _sole_use(settings) as held:
         _check_address(host, port)
         with ray_session():
             logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
@@ -53,19 +53,28 @@ def run_service(model: Renderer, settings: Settings, host: str, port: int, annou
             if (live := serve_address()) != f"{host}:{port}":
                 raise InputError(f"this cluster's Serve listens on {live}: give those, or run `serve shutdown`")
             serve.delete(name)  # left by a command that was killed; two would both write the jobs
+            ours = None
             try:
                 try:
                     serve.run(application(model, settings, pools), name=name, logging_config=QUIET)
                 except (RuntimeError, RayServeException) as error:
                     raise RunFailed(f"the service did not start: {last_line(error)}") from error
+                ours = _deployed_at(name)
                 announce(f"http://{f'[{host}]' if ':' in host else host}:{port}")
-                while name in serve.status().applications:
+                while ours and _deployed_at(name) == ours:
+                    held.raise_if_lost()
                     time.sleep(5)
                 raise RunFailed("the service was deleted from the cluster")
             except KeyboardInterrupt:
                 log.info("stopping; unfinished jobs go on at the next start")
             finally:
-                delete_without_waiting(name)
+                if ours is None or _deployed_at(name) == ours:  # not a successor's, on the same cluster
+                    delete_without_waiting(name)
+
+
+def _deployed_at(name: str) -> float | None:
+    application = serve.status().applications.get(name)
+    return float(application.last_deployed_time_s) if application else None
 
 
 def unattended_application(model: Renderer, settings: Settings) -> Any:
@@ -76,10 +85,10 @@ def unattended_application(model: Renderer, settings: Settings) -> Any:
 
 
 @contextmanager
-def _sole_use(settings: Settings) -> Iterator[None]:
-    with lease(settings.store / "lease", f"another service is using {settings.store}"):
+def _sole_use(settings: Settings) -> Iterator[Lease]:
+    with lease(settings.store / "lease", f"another service is using {settings.store}") as held:
         open_store(settings)
-        yield
+        yield held
 
 
 def _check_paths(model: Renderer, settings: Settings) -> None:
@@ -126,8 +135,7 @@ class Api:
     ) -> None:
         listen_on_this_node_only()
         self._held = ExitStack()
-        if takes_the_store:
-            self._held.enter_context(_sole_use(settings))
+        self._lease = self._held.enter_context(_sole_use(settings)) if takes_the_store else Lease()
         tracker, renderer, encoder = handles
         methods = ((tracker, "prepare"), (renderer, "render"), (encoder, "encode"), (encoder, "finish"))
         prepare, render, encode, finish = (partial(_call, handle, method) for handle, method in methods)
@@ -140,6 +148,10 @@ class Api:
         slots = self._slots | {"prepare": PrioritySemaphore(TRACKING_THREADS, kept_for_previews=1)}
         self._api = build_api(JobManager(settings, Workers(prepare, render, encode, finish, slots)), model)
         self._watch = asyncio.create_task(self._watch_replicas(serve.get_replica_context().app_name))
+
+    def check_health(self) -> None:
+        """Serve stops a replica for which this raises."""
+        self._lease.raise_if_lost()
 
     def __del__(self) -> None:
         self._held.close()

@@ -43,10 +43,14 @@ def job(function: Callable[Given, Returned]) -> Callable[Given, Returned]:
 def validated(function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
     kinds, values = get_type_hints(function, include_extras=True), {}
     for name, value in given.items():
+        flag = FLAGS.get(name, "--" + name.replace("_", "-"))
+        words = value if isinstance(value, list | tuple) else [value]
+        if any(isinstance(word, str) and not word.strip() for word in words):  # such as a shell's unset variable
+            raise InputError(f"{flag} is empty: give it a value, or leave it out")
         try:
             values[name] = TypeAdapter(kinds[name], config=ConfigDict(allow_inf_nan=False)).validate_python(value)
         except ValidationError as error:
-            raise InputError(f"{FLAGS.get(name, '--' + name.replace('_', '-'))}: {explain(error)}") from error
+            raise InputError(f"{flag}: {explain(error)}") from error
     return values
 
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from hoi_core.errors import InputError
 from hoi_core.store import home, locate
@@ -33,6 +33,7 @@ def reenact(
     product_box: BoxCell = None,
     fingers: Url | None = None,
     keep: Url | None = None,
+    overwrite: bool = False,
     recipe: Url | None = None,
     overrides: Overrides = (),
     cache: Url | None = None,
@@ -51,7 +52,7 @@ def reenact(
         "keep" if audio == "keep" else "drop" if audio == "drop" else locate(audio),
     )
     tracks, result = output_folder(cache or home() / "cache"), output(out)
-    reenact(swap, open_model(model, recipe, overrides), tracks, result)
+    reenact(swap, open_model(model, recipe, overrides), tracks, result, overwrite)
     return Written(str(result))
 
 
@@ -68,6 +69,7 @@ def catalog(
     dry_run: bool = False,
     refresh: Literal["all"] | None = None,
     prune: bool = False,
+    confirm_prune: NonNegativeInt | None = None,
     recipe: Url | None = None,
     overrides: Overrides = (),
     cache: Url | None = None,
@@ -76,6 +78,8 @@ def catalog(
     from hoi_core.tables.pairs import RESULTS, STATE, list_pairs
     from hoi_core.tables.sources import list_products, list_videos
 
+    if confirm_prune is not None and not prune:
+        raise InputError("--confirm-prune needs --prune")
     root = output_folder(out)
     tracks = output_folder(cache or root / STATE / "cache")
     rows = list_videos(locate(videos), root), list_products(locate(products), root)
@@ -85,7 +89,9 @@ def catalog(
     from hoi_core.catalog.plan import Request
 
     opened = open_model(model, recipe, overrides)
-    request = Request(listed, opened, Folder(root), tracks, limit, max_gpu_hours, bool(refresh), prune)
+    request = Request(
+        listed, opened, Folder(root), tracks, limit, max_gpu_hours, bool(refresh), prune, confirm_prune=confirm_prune
+    )
     if dry_run:
         tally, lines = estimate.dry_run(request)
         return Catalogued(*tally, text="\n".join(lines))
