@@ -205,3 +205,54 @@ def test_a_file_that_kills_its_worker_costs_only_itself(one_ray, prepare, folder
     table = write_table(folder / "clips.csv", [write_row(folder, name, *square_shot(ord(name))) for name in "abc"])
     assert "left out b: its worker died 3 times" in prepare(table, status=3, on="ray")
     assert [clip.id for clip in Dataset(folder / "dataset").manifest.clips] == ["a", "c"]
+
+
+def test_a_lost_mount_commits_nothing_until_the_loss_is_confirmed(prepare, folder):
+    (folder / "nas").mkdir()
+    rows = [write_row(folder / "nas" if name > "b" else folder, name, *square_shot(ord(name))) for name in "abcde"]
+    table, root = write_table(folder / "clips.csv", rows), folder / "dataset"
+    prepare(table)
+    (folder / "nas").rename(folder / "unmounted")
+    assert "3 of 5 clips are missing" in prepare(table, status=1)
+    assert len(Dataset(root).manifest.clips) == 5
+    (root / "missing-clips.txt").rename(root / "deleted-clips.txt")
+    assert "from 2 of 5 clips" in prepare(table, status=3)
+
+
+def test_a_listed_folder_may_lose_a_file_but_not_a_linked_folder(prepare, folder, monkeypatch):
+    (folder / "raw").mkdir()
+    (folder / "nas").mkdir()
+    (folder / "raw" / "linked").symlink_to(folder / "nas")
+    places = {"a": "raw", "b": "raw", "c": "raw", "d": "raw/linked"}
+    rows = [write_row(folder / place, name, *square_shot(ord(name))) for name, place in places.items()]
+    monkeypatch.setattr("hoi_core.tables.sources.list_videos", lambda _: rows)  # with masks, so that no detector runs
+    prepare(folder / "raw")
+    locate(rows.pop(0).video).unlink()
+    assert "from 3 of 3 clips" in prepare(folder / "raw")
+    (folder / "nas").rename(folder / "unmounted")
+    rows.pop()
+    assert "linked is empty or leads nowhere" in prepare(folder / "raw", status=1)
+
+
+@pytest.mark.parametrize("second", ["a.mp4", "copy.mp4"])
+def test_one_video_is_not_kept_in_two_splits(prepare, folder, second):
+    write_row(folder, "a", *square_shot(0, 20))
+    (folder / "a.mp4").copy(folder / "copy.mp4")
+    (folder / "clips.csv").write_text(
+        f"id,video,mask,end,split\na,a.mp4,a.mask.mkv,,train\nb,{second},a.mask.mkv,0.3,test"
+    )
+    assert "in both the train and the test split, as a and b" in prepare(folder / "clips.csv", status=2)
+
+
+def test_a_workers_warning_is_repeated_by_every_run_and_leaves_the_version_alone(prepare, folder, monkeypatch):
+    class Notices(CutStage):
+        def work(self, item):
+            super().work(item)
+            item.warnings = ["3 frames are damaged"]
+
+    monkeypatch.setattr("hoi_pipelines.prepare.CutStage", Notices)
+    table, root = write_table(folder / "clips.csv", [write_row(folder, "a", *square_shot(0))]), folder / "dataset"
+    for _ in range(2):
+        assert "a: 3 frames are damaged" in prepare(table)
+        assert "3 frames are damaged" in (root / "report.html").read_text()
+    assert Dataset(root).version == prepare_here(table, recipe_of("small", *SETTINGS), folder / "plain").version

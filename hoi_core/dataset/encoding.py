@@ -24,8 +24,9 @@ def encoding_of(recipe: Recipe, stages: Iterable[Stage] = STAGES) -> Encoding:
         family = family_of(recipe, stage)
         if folder := family.fetch_encoders():
             for part in family.encoder_parts:
-                weights = sorted(locate(folder / part).glob("*.safetensors"))
-                configs = sorted(locate(folder / part).glob("*config.json"))
+                files = [locate(folder / part / name) for name in sorted(files_under(locate(folder / part), depth=1))]
+                weights = [file for file in files if file.name.endswith(".safetensors")]
+                configs = [file for file in files if file.name.endswith("config.json")]
                 encoding[stage][part] = fingerprint(*map(content_digest, weights), *map(_settings_in, configs))
     return encoding
 

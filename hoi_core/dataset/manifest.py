@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 from upath import UPath
 
-from hoi_core.store import fingerprint, read_json, write_json
+from hoi_core.store import fingerprint, is_file, read_json, write_json
 
 Split = Literal["train", "validation", "test"]
 VERSION, MANIFEST_VERSION = 1, 2  # a manifest in which no shard has a `keyframe_key` is still written as version 1
@@ -86,6 +86,17 @@ def latest_version(root: UPath) -> str:
 
 def read_manifest(root: UPath, version: str) -> Manifest:
     return Manifest(**read_json(manifest_path(root, version), "dataset", MANIFEST_VERSION))
+
+
+def read_sources(root: UPath, version: str) -> dict[str, str]:
+    """The SHA-256 of each clip's video, by id; empty for a version that only an earlier release has committed."""
+    path = root / "sources" / f"{version}.json"
+    return dict(read_json(path, "dataset", VERSION)["sha256"]) if is_file(path) else {}
+
+
+def write_sources(root: UPath, version: str, sources: dict[str, str]) -> None:
+    """Stores them beside the manifest: in it, they would change the version of every earlier dataset."""
+    write_json(root / "sources" / f"{version}.json", {"version": VERSION, "sha256": sources})
 
 
 def commit_manifest(root: UPath, manifest: Manifest) -> None:

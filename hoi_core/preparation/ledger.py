@@ -7,7 +7,7 @@ from hoi_core.dataset.shards import stored_shards
 from hoi_core.effects import Affects
 from hoi_core.listing import file_versions
 from hoi_core.preparation.items import RETRIED_BY_A_RERUN, Item, Workspace
-from hoi_core.store import fingerprint, read_json, write_json
+from hoi_core.store import fingerprint, is_file, read_json, write_json
 from hoi_core.tables.rows import VideoRow
 
 VERSION = 1
@@ -22,11 +22,11 @@ class Ledger:
         settings = fingerprint(workspace.recipe.dump(Affects.CLIPS), workspace.encoding, version("idit-hoi"))
         self._versions = file_versions({name for row in rows for name in (row.video, row.mask) if name})
         self._keys = {row.id: self._key(row, settings) for row in rows}
-        stored = read_json(self._path, "ledger", VERSION)["clips"] if self._path.exists() else {}
+        self._entries = read_json(self._path, "ledger", VERSION)["clips"] if is_file(self._path) else {}
         shards = stored_shards(workspace.root)
         self.known: dict[str, Item] = {}
         for row in rows:
-            if entry := stored.get(self._keys[row.id]):
+            if entry := self._entries.get(self._keys[row.id]):
                 item = Item(row=row, **entry)
                 if all(part.shards <= shards for part in item.open_parts):
                     self.known[row.id] = item
@@ -35,12 +35,19 @@ class Ledger:
         return self._versions[row.video].size
 
     def save(self, items: Iterable[Item]) -> None:
-        entries = {
+        """Adds the items. Other entries stay, since their files may only be out of reach."""
+        self._entries |= {
             key: item.model_dump(mode="json", exclude={"row"}, exclude_defaults=True)
             for item in items
             if (key := self._keys[item.row.id]) and _is_lasting(item)
         }
-        write_json(self._path, {"version": VERSION, "clips": entries})
+        write_json(self._path, {"version": VERSION, "clips": self._entries})
+
+    def forget_other_rows(self) -> None:
+        current = {key: self._entries[key] for key in self._keys.values() if key in self._entries}
+        if len(current) < len(self._entries):
+            self._entries = current
+            self.save([])
 
     def _key(self, row: VideoRow, settings: str) -> str | None:
         versions = [self._versions[name] for name in (row.video, row.mask) if name]

@@ -4,12 +4,12 @@ from base64 import b64decode, b64encode
 from collections import Counter, defaultdict
 from typing import Any
 
-import cv2
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 from scipy.spatial import KDTree
 
 from hoi_core.dataset.manifest import Clip, Gap, Manifest, Rejection, Shard, Split
+from hoi_core.dataset.signatures import TOLERANCE, frame_signature
 from hoi_core.effects import Affects
 from hoi_core.errors import InputError
 from hoi_core.media.masks import Masks
@@ -18,11 +18,7 @@ from hoi_core.preparation.items import Item, Part, Problem, Workspace
 from hoi_core.store import seed_from
 from hoi_core.tables.rows import VideoRow
 
-GRID, OBJECT_GRID = 8, 3  # cells a side
 INDEXED = 16  # cells; a tree over all of them would prune nothing
-# Levels of 255, in any one cell. Two takes in one studio must differ, and a perceptual hash would match them.
-TOLERANCE = 10
-MASK_LEVEL = 50  # of a full cell: two tracks of one object may differ by a fifth of a cell
 
 
 def select(items: list[Item], workspace: Workspace) -> Manifest:
@@ -72,16 +68,27 @@ def _main_problem(parts: list[Part]) -> Problem:
 
 
 def check_splits(rows: list[VideoRow]) -> None:
-    stated: dict[str, Split] = {}
-    for row in rows:
-        if row.group and row.split and stated.setdefault(row.group, row.split) != row.split:
-            raise InputError(f"group {row.group} is in both the {stated[row.group]} and the {row.split} split")
+    """Refuses rows that share a group or a file and state different splits, before any is read."""
+    items = [Item(row=row) for row in rows]
+    _stated_splits(list(zip(_linked_groups(items), items, strict=True)))
+
+
+def _stated_splits(grouped: list[tuple[str, Item]]) -> dict[str, Split]:
+    first: dict[str, VideoRow] = {}
+    for group, item in grouped:
+        if (row := item.row).split and (other := first.setdefault(group, row)).split != row.split:
+            what = f"group {row.group}" if row.group and row.group == other.group else "one source video or group"
+            both = f"the {other.split} and the {row.split} split"
+            raise InputError(f"{what} is in both {both}, as {other.id} and {row.id}: give them the same split")
+    return {group: row.split for group, row in first.items() if row.split}
 
 
 def assign_splits(items: list[Item], validation_share: float) -> list[Split]:
     """Splits by a hash, which lasts as data grows. Clips that share a group or a source video stay together."""
     groups = _linked_groups(items)
-    stated = {group: item.row.split for group, item in zip(groups, items, strict=True) if item.row.split}
+    grouped = list(zip(groups, items, strict=True))
+    stated = {group: item.row.split for group, item in grouped if item.row.split}
+    stated |= _stated_splits([(group, item) for group, item in grouped if item.open_parts])
 
     def splits(share: float) -> list[Split]:
         return [
@@ -115,15 +122,9 @@ def _linked_groups(items: list[Item]) -> list[str]:
 
 
 def signature_of(clip: CleanClip, masks: Masks) -> str:
-    """A thumbnail signature: three frames on a coarse grid, with the object's place and colours."""
-    cells = []
-    for index in np.linspace(0, len(masks) - 1, 3).round().astype(int).tolist():
-        frame, mask = clip[index], masks[index].astype(np.uint8)
-        x, y, width, height = cv2.boundingRect(mask)
-        close_up = frame[y : y + height, x : x + width] if width else frame
-        for picture, grid in ((np.dstack([frame, MASK_LEVEL * mask]), GRID), (close_up, OBJECT_GRID)):
-            cells.append(cv2.resize(picture, (grid, grid), interpolation=cv2.INTER_AREA).tobytes())
-    return b64encode(b"".join(cells)).decode()
+    """A thumbnail signature of the first, the middle and the last frame."""
+    indices = np.linspace(0, len(masks) - 1, 3).round().astype(int).tolist()
+    return b64encode(b"".join(frame_signature(clip[index], masks[index]) for index in indices)).decode()
 
 
 def mark_duplicates(items: list[Item]) -> None:

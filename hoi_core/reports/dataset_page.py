@@ -2,6 +2,7 @@
 
 from base64 import b64encode
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -16,7 +17,10 @@ from hoi_core.store import fingerprint
 MAX_THUMBNAILS = 240  # some 20 kB each
 
 
-def write_dataset_page(root: UPath, manifest: Manifest, is_committed: bool = True) -> UPath:
+def write_dataset_page(
+    root: UPath, manifest: Manifest, warnings: Sequence[tuple[str, str]] = (), is_committed: bool = True
+) -> UPath:
+    """Writes the page, and returns its path. `warnings` has a clip's id with each line."""
     path = root / ("report.html" if is_committed else "failed.html")
     shards = [(clip, shard) for clip in manifest.clips for shard in clip.shards]
     # Doubtful choices first, but never so many that no ordinary one is seen. A hash samples both evenly.
@@ -46,6 +50,7 @@ def write_dataset_page(root: UPath, manifest: Manifest, is_committed: bool = Tru
         buckets=Counter(bucket for _, shard in shards for bucket in shard.buckets).most_common(),
         rejected=rejected,
         gaps=gaps,
+        warnings=warnings,
         parts=len(shards),
         doubtful=len(doubtful),
         thumbnails=[(*pair, picture) for pair, picture in zip(shown, pictures, strict=True)],

@@ -16,6 +16,7 @@ from hoi_core.models.families import family_of
 from hoi_core.recipe import STAGES, Recipe
 from hoi_core.render.reenact import Swap, reenact
 from hoi_core.render.renderer import Renderer
+from hoi_core.reports.ownership import has_own_page
 from hoi_core.reports.pages import write_html
 from hoi_core.reports.pictures import hole_panel, product_panel, write_side_by_side
 from hoi_core.store import write_json
@@ -37,6 +38,7 @@ SCORED = 16  # swaps; fewer after a short training
 def demo(out: UPath, recipe: Recipe, clips: int, cache: UPath) -> UPath:
     """Runs the demo, and returns its page."""
     began = time.monotonic()
+    has_own_page(out / "index.html", "demo")
 
     def announce(step: str) -> None:
         log.info("[%3.0f s] %s", time.monotonic() - began, step)

@@ -9,16 +9,18 @@ from functools import partial
 from upath import UPath
 
 from hoi_core.dataset.encoding import encoding_of, reusable_encodings
-from hoi_core.dataset.manifest import Manifest
+from hoi_core.dataset.manifest import Manifest, write_sources
 from hoi_core.dataset.shards import Dataset, stored_shards
 from hoi_core.errors import MOST_REASONS_PRINTED, RunFailed
 from hoi_core.preparation.items import Item, Workspace, has_all_parts, rejoined
 from hoi_core.preparation.ledger import Ledger
+from hoi_core.preparation.missing import refusal_over_missing
 from hoi_core.preparation.selection import check_splits, select
 from hoi_core.preparation.stages import CutStage, LatentStage, TrackStage
 from hoi_core.progress import progress
 from hoi_core.recipe import STAGES, Recipe
 from hoi_core.reports.dataset_page import write_dataset_page
+from hoi_core.reports.ownership import has_own_page
 from hoi_core.tables.rows import VideoRow
 from hoi_pipelines.cluster.pools import preparation_pools
 from hoi_pipelines.executor import JobStage, open_executor
@@ -29,8 +31,11 @@ FEW_FAILURES, FAILED_SHARE = 5, 0.05
 BYTES_A_PART = 5e6  # a low guess, to know how many actors a few long recordings can keep busy
 
 
-def prepare(rows: list[VideoRow], recipe: Recipe, root: UPath, cache: UPath) -> Dataset:
+def prepare(rows: list[VideoRow], recipe: Recipe, root: UPath, cache: UPath, source: UPath | None = None) -> Dataset:
+    """Commits a version of the dataset with these rows. `source` is the table, folder or glob that they came from."""
     check_splits(rows)
+    for name in ("report.html", "failed.html"):
+        has_own_page(root / name, "dataset")
     workspace = Workspace(recipe, encoding_of(recipe), root, cache)
     ledger = Ledger(workspace, rows)
     items = list(ledger.known.values())
@@ -41,11 +46,15 @@ def prepare(rows: list[VideoRow], recipe: Recipe, root: UPath, cache: UPath) -> 
         )
 
     manifest = select(items, workspace)
+    warnings = sorted((item.row.id, line) for item in items for line in item.warnings)
     _print_reasons(manifest)
-    if refusal := _refusal(manifest):
-        page = write_dataset_page(root, manifest, is_committed=False)
+    _print_warnings(warnings)
+    if refusal := _refusal(manifest) or refusal_over_missing(root, source, items, manifest):
+        page = write_dataset_page(root, manifest, warnings, is_committed=False)
         raise RunFailed(f"{refusal}, so nothing was committed; {page} says why")
-    dataset, page = Dataset.commit(root, manifest), write_dataset_page(root, manifest)
+    write_sources(root, manifest.fingerprint, {item.row.id: item.source for item in items if item.open_parts})
+    dataset, page = Dataset.commit(root, manifest), write_dataset_page(root, manifest, warnings)
+    ledger.forget_other_rows()
     tracked, encoded = sum(item.was_tracked for item in items), sum(item.was_encoded for item in items)
     summary = (manifest.pairs, len(manifest.clips), len(rows), tracked, encoded, page)
     log.info("%d pairs from %d of %d clips; this run tracked %d and encoded %d. The report is %s", *summary)
@@ -89,6 +98,13 @@ def _run_stages(rows: list[VideoRow], workspace: Workspace, ledger: Ledger, fini
     shards = {key for item in finished for part in item.open_parts for key in part.shards}
     if lost := shards - stored_shards(workspace.root):
         raise RunFailed(f"{len(lost)} shards are not in {workspace.root}: every node must see the same store")
+
+
+def _print_warnings(warnings: list[tuple[str, str]]) -> None:
+    for name, line in warnings[:MOST_REASONS_PRINTED]:
+        log.warning("%s: %s", name, line)
+    if len(warnings) > MOST_REASONS_PRINTED:
+        log.warning("the report has %d more warnings", len(warnings) - MOST_REASONS_PRINTED)
 
 
 def _print_reasons(manifest: Manifest) -> None:
