@@ -30,8 +30,8 @@ def start_fork_server():
 
 
 def job_for(stage, recipe, dataset, run, init=None):
-    prepare_origin(stage, recipe, init, run / stage)
-    return TrainingJob(stage, recipe, dataset.root, dataset.version, run / stage, init, run_id=run.name)
+    pin = prepare_origin(stage, recipe, init, run / stage)
+    return TrainingJob(stage, recipe, dataset.root, dataset.version, run / stage, init, run.name, pin)
 
 
 def run_ranks(job, fault=None):
@@ -88,10 +88,12 @@ def _rank(job, rank, scratch, fault):
         trainer.train(job, torch.device("cpu"), report)
     except trainer.Diverged:
         os._exit(DIVERGED)
+    except trainer.Refused:
+        os._exit(REFUSED)
     dist.destroy_process_group()
 
 
-DIVERGED = 42
+DIVERGED, REFUSED = 42, 43
 
 
 def killed_after_step_four(job, rank):
@@ -107,10 +109,10 @@ def killed_after_step_four(job, rank):
 def killed_while_saving_step_six(job, rank):
     write = checkpoint.write_tensor_files
 
-    def write_half(folder, prefix, stretches):
-        files = write(folder, prefix, stretches)
+    def write_half(folder, *arguments):
+        files = write(folder, *arguments)
         if folder.name.endswith("6") and rank == job.recipe.cluster.workers - 1:
-            os.truncate(str(folder / next(iter(files.values()))), 1000)
+            os.truncate(str(folder / next(iter(files.digests))), 1000)
             os.kill(os.getpid(), signal.SIGKILL)
         return files
 

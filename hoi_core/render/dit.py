@@ -9,6 +9,7 @@ import torch
 from hoi_core.arrays import Frame
 from hoi_core.bundle import MARKER, Bundle, load_denoiser
 from hoi_core.effects import Affects
+from hoi_core.errors import ModelError
 from hoi_core.layout.placement import Layout
 from hoi_core.listing import sampled_digest
 from hoi_core.models.acceleration import onload
@@ -39,9 +40,14 @@ class BundleDit(DiffusionGenerator):
         self.files = list(self.file_digests) if bundle.fetch else [*self.file_digests, str(bundle.folder / MARKER)]
 
     def load(self, device: torch.device) -> None:
-        self.folder = Path(str(self.bundle.on_this_machine()), self.stage)
-        self.denoiser = load_denoiser(self.family, self.folder, device)
-        encoders = self.folder if self.family.settings.base else None
+        with self.bundle.loading(self.stage) as folder:
+            self.load_from(folder, device)
+        if (url := self.family.settings.sampling.lora) and sampled_digest(locate(url)) != self.file_digests[url]:
+            raise ModelError(f"sampling.lora {url} has changed since this job began: put it back, or start again")
+
+    def load_from(self, folder: Path, device: torch.device) -> None:
+        self.denoiser = load_denoiser(self.family, folder, device)
+        encoders = folder if self.family.settings.base else None
         self.conditioner = Conditioner(self.recipe, {self.stage: encoders}, device)
 
     def denoise(self, cond: Tensors, seeds: Sequence[int]) -> torch.Tensor:
@@ -71,8 +77,8 @@ class KeyframeGenerator(BundleDit):
 
     stage = "keyframe"
 
-    def load(self, device: torch.device) -> None:
-        super().load(device)
+    def load_from(self, folder: Path, device: torch.device) -> None:
+        super().load_from(folder, device)
         if self.recipe.rendering.offload:
             self.denoiser.transformer.to("cpu")
 
@@ -86,10 +92,10 @@ class VideoGenerator(BundleDit):
     stage = "video"
     _group: SequenceParallelGroup | None = None
 
-    def load(self, device: torch.device) -> None:
-        super().load(device)
+    def load_from(self, folder: Path, device: torch.device) -> None:
+        super().load_from(folder, device)
         if self.recipe.rendering.ulysses > 1:
-            self._group = SequenceParallelGroup(self.denoiser, partial(load_denoiser, self.family, self.folder), device)
+            self._group = SequenceParallelGroup(self.denoiser, partial(load_denoiser, self.family, folder), device)
 
     def condition(self, window: Window, first_frame: Frame | None, layout: Layout) -> Tensors:
         return self.conditioner.video(window, first_frame)

@@ -1,8 +1,10 @@
 """Sharded checkpoints in safetensors, on any store. `checkpoint.json` is the commit marker: it is written last."""
 
+import re
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -10,16 +12,20 @@ import torch.distributed as dist
 from pydantic import BaseModel
 from upath import UPath
 
-from hoi_core.errors import InputError
+from hoi_core.dataset.footage import FOOTAGE
+from hoi_core.errors import FormatError, InputError
+from hoi_core.listing import files_under, remove_folder
 from hoi_core.models.family import PROMPTS, Config, Family, Tensors
-from hoi_core.models.tensor_files import TensorFiles, TensorShard, write_tensor_files
+from hoi_core.models.tensor_files import TensorFiles, TensorShard, header_digest, write_tensor_files
 from hoi_core.recipe import Stage
-from hoi_core.store import copy_file, read_json, seed_from, write_json
+from hoi_core.store import content_digest, copy_file, is_file, read_json, remove_file, seed_from, write_json
 from hoi_core.training.engine import Engine, whole_shapes
 from hoi_core.training.lora import base_name, initial_adapter
+from hoi_core.training.origin import OriginPin
 
 VERSION = 1
 MARKER = "checkpoint.json"
+SIDE_FILES = (PROMPTS, FOOTAGE)  # which go from the run into each checkpoint, and from there into a bundle
 
 
 class CheckpointMeta(BaseModel):
@@ -32,6 +38,9 @@ class CheckpointMeta(BaseModel):
     init: str | None
     run_id: str
     files: list[str] = []
+    # Both are empty in the checkpoints of earlier releases.
+    origin: OriginPin = OriginPin()
+    checksums: dict[str, str] = {}  # the `header_digest` of each of `files`, and the SHA-256 of each side file
 
 
 @dataclass(frozen=True)
@@ -45,7 +54,7 @@ class Checkpoint:
 
     @classmethod
     def latest(cls, stage_folder: UPath) -> "Checkpoint | None":
-        complete = [folder for folder in _step_folders(stage_folder) if (folder / MARKER).exists()]
+        complete = [folder for folder, is_complete in _step_folders(stage_folder) if is_complete]
         return cls.open(complete[-1]) if complete else None
 
     @classmethod
@@ -57,16 +66,33 @@ class Checkpoint:
         return checkpoint
 
     def tensors(self) -> TensorFiles:
-        return TensorFiles(self.folder / name for name in self.meta.files)
+        return TensorFiles((self.folder / name for name in self.meta.files), self.meta.checksums)
+
+    def side_file(self, name: str) -> UPath | None:
+        """One of `SIDE_FILES`, checked; None for a record of footage that an earlier release did not keep."""
+        path, expected = self.folder / name, self.meta.checksums.get(name)
+        if expected and not (is_file(path) and content_digest(path) == expected):
+            raise FormatError(f"{path} is damaged: it fails its checksum")
+        return path if expected or name == PROMPTS else None
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Adds the remedy to an error about one of this checkpoint's files."""
+        try:
+            yield
+        except InputError as error:
+            if f"{self.folder}/" not in str(error):
+                raise
+            remedy = f"Restore it, or delete {self.folder}, so that `hoi train` resumes from the checkpoint before"
+            raise FormatError(f"{error}. {remedy}") from error
 
 
 class CheckpointWriter:
     """Saves asynchronously: every rank copies its shards to host memory, and writes them while training goes on."""
 
-    def __init__(self, stage_folder: UPath, keep: int) -> None:
-        self._folder, self._keep = stage_folder, keep
-        # Its own group, since it runs beside the loop's collectives. Idle ranks wait out the whole write.
-        self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(hours=12))
+    def __init__(self, stage_folder: UPath, keep: int, group: Any) -> None:
+        """The loop must not use `group`, since a save runs beside its collectives."""
+        self._folder, self._keep, self._group = stage_folder, keep, group
         self._thread = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
 
@@ -85,37 +111,46 @@ class CheckpointWriter:
 
     def _write(self, meta: CheckpointMeta, state: dict[str, TensorShard]) -> None:
         folder = self._folder / "checkpoints" / f"step-{meta.step:08}"
-        mine: list[str] | None = None
+        mine: dict[str, str] | None = None
         everyone: list[Any] = [None] * dist.get_world_size()
         try:
             if not all(part.values.isfinite().all() for part in state.values()):
                 raise FloatingPointError(f"step {meta.step} has non-finite weights, so it was not saved")
-            mine = sorted(set(write_tensor_files(folder, f"rank{dist.get_rank():04}", state.items()).values()))
+            mine = write_tensor_files(folder, f"rank{dist.get_rank():04}", state.items(), header_digest).digests
         finally:
             state.clear()
             dist.all_gather_object(everyone, mine, group=self._group)
         if None in everyone:
             raise OSError(f"rank {everyone.index(None)} could not save step {meta.step}")
         if dist.get_rank() == 0:
-            copy_file(self._folder / PROMPTS, folder / PROMPTS)
-            files = [name for names in everyone for name in names]
-            write_json(folder / MARKER, {"version": VERSION, **meta.model_dump(), "files": files})
+            checksums = {name: digest for digests in everyone for name, digest in digests.items()}
+            files = list(checksums)
+            for name in SIDE_FILES:
+                copy_file(self._folder / name, folder / name)
+                checksums[name] = content_digest(self._folder / name)
+            write_json(
+                folder / MARKER, {"version": VERSION, **meta.model_dump(), "files": files, "checksums": checksums}
+            )
             self._prune(newest=folder)
 
     def _prune(self, newest: UPath) -> None:
-        folders = [folder for folder in _step_folders(self._folder) if folder.name <= newest.name]
-        kept = [folder for folder in folders if (folder / MARKER).exists()][-self._keep :]
-        for folder in folders:
+        steps = [
+            (folder, is_complete) for folder, is_complete in _step_folders(self._folder) if folder.name <= newest.name
+        ]
+        kept = [folder for folder, is_complete in steps if is_complete][-self._keep :]
+        for folder, is_complete in steps:
             if folder not in kept:
-                (folder / MARKER).unlink(missing_ok=True)  # first, so that a half-deleted one never counts
-                folder.fs.rm(folder.path, recursive=True)
+                if is_complete:  # the marker goes first, so that a half-deleted one never counts
+                    remove_file(folder / MARKER)
+                remove_folder(folder)
 
 
-def _step_folders(stage_folder: UPath) -> list[UPath]:
+def _step_folders(stage_folder: UPath) -> list[tuple[UPath, bool]]:
+    """Each checkpoint's folder, oldest first, and whether it is complete."""
     parent = stage_folder / "checkpoints"
-    parent.fs.invalidate_cache()  # other processes write here
-    children = parent.iterdir() if parent.is_dir() else ()
-    return sorted((child for child in children if child.name.startswith("step-")), key=lambda child: child.name)
+    files = set(files_under(parent, depth=2))
+    names = {name.partition("/")[0] for name in files if re.match(r"step-\d+/", name)}
+    return [(parent / name, f"{name}/{MARKER}" in files) for name in sorted(names)]
 
 
 class TrainState:
@@ -145,9 +180,10 @@ class TrainState:
         if untouched:
             self._load_initial(untouched, config, origin)
         if checkpoint:
-            stored = checkpoint.tensors()
-            for name, part in self.to_save().items():
-                part.values.copy_(stored.read(name, part.start, len(part.values)))
+            with checkpoint.reading():
+                stored = checkpoint.tensors()
+                for name, part in self.to_save().items():
+                    part.values.copy_(stored.read(name, part.start, len(part.values)))
         else:
             for name, part in self._ema.items():
                 part.values.copy_(self._trained[name].values)

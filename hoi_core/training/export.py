@@ -1,25 +1,30 @@
 """Turns two stages' checkpoints into a bundle."""
 
+import hashlib
+import re
 from collections.abc import Callable, Iterator
-from itertools import product
+from fnmatch import fnmatch
 from typing import Any
 
 import torch
 from upath import UPath
 
-from hoi_core.bundle import MARKER, VERSION, Bundle
+from hoi_core.bundle import CHECKSUMS, MARKER, VERSION, Bundle
 from hoi_core.effects import Affects
 from hoi_core.errors import InputError
+from hoi_core.listing import files_under
 from hoi_core.models.acceleration import compute_dtype
 from hoi_core.models.families import family_of
-from hoi_core.models.family import PROMPTS, Family
+from hoi_core.models.family import Family
 from hoi_core.models.loading import SAFE_FILES
-from hoi_core.models.tensor_files import TensorFiles, TensorShard, write_tensor_files
+from hoi_core.models.tensor_files import INDEX, TensorFiles, TensorShard, write_tensor_files
 from hoi_core.recipe import STAGES, Recipe, Stage, differences
-from hoi_core.store import copy_file, locate, write_json
-from hoi_core.training.checkpoint import Checkpoint
-from hoi_core.training.job import origin_of
+from hoi_core.store import content_digest, copy_file, is_file, locate, remove_file, write_json
+from hoi_core.training.checkpoint import SIDE_FILES, Checkpoint
 from hoi_core.training.lora import merged
+from hoi_core.training.origin import origin_of
+
+WEIGHTS = "diffusion_pytorch_model"
 
 
 def export_bundle(
@@ -38,21 +43,37 @@ def export_bundle(
     trained = recipes["video"].model_copy(update={"keyframe": recipes["keyframe"].keyframe})
     recipe = adjust(trained.dump())
     Bundle(folder, trained, stages).check_fits(recipe)
-    if (folder / MARKER).exists():
+    if is_file(folder / MARKER):
         if (existing := Bundle.open(folder)).stages != stages or existing.recipe != recipe:
             raise InputError(f"{folder} already holds another bundle")
         return existing
-    if folder.exists() and (not folder.is_dir() or any(_is_foreign(child) for child in folder.iterdir())):
-        raise InputError(f"{folder} is not an empty folder")
+    families = {stage: family_of(recipes[stage], stage) for stage in STAGES}
+    _clear_interrupted_export(folder, families)
     for stage in STAGES:
-        _export_stage(checkpoints[stage], family_of(recipes[stage], stage), folder / stage)
+        with checkpoints[stage].reading():
+            _export_stage(checkpoints[stage], families[stage], folder / stage)
     write_json(folder / MARKER, {"version": VERSION, "stages": stages, "recipe": recipe.dump()})
     return Bundle.open(folder)
 
 
-def _is_foreign(child: UPath) -> bool:
-    """Whether a file is anything but what an interrupted export leaves."""
-    return not child.name.startswith(".") and (child.name not in STAGES or (child / "run.json").exists())
+def _clear_interrupted_export(folder: UPath, families: dict[Stage, Family]) -> None:
+    """Deletes what an interrupted export left, which would count in the bundle's digest, and refuses all else."""
+    names = [name for name in files_under(folder) if "/." not in f"/{name}"]
+    begun = {stage for stage in STAGES if f"{stage}/transformer/{WEIGHTS}-00001.safetensors" in names}  # written first
+
+    def is_ours(name: str) -> bool:
+        stage, _, below = name.partition("/")
+        if stage not in begun:
+            return False
+        part, _, file = below.partition("/")
+        if part == "transformer":
+            return file in (INDEX, "config.json") or bool(re.fullmatch(rf"{WEIGHTS}-\d+\.safetensors", file))
+        return below in (*SIDE_FILES, CHECKSUMS) or any(part in family.encoder_parts for family in families.values())
+
+    if is_file(folder) or not all(map(is_ours, names)):
+        raise InputError(f"{folder} is not an empty folder")
+    for name in sorted(names, key=lambda name: name.endswith(f"/{WEIGHTS}-00001.safetensors")):
+        remove_file(folder / name)
 
 
 def _provenance(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Any]:
@@ -67,17 +88,33 @@ def _provenance(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Any]:
 
 
 def _export_stage(checkpoint: Checkpoint, family: Family, folder: UPath) -> None:
-    meta, model, transformer = checkpoint.meta, family.settings, folder / "transformer"
-    origin = origin_of(family, locate(meta.init) if meta.init else None, bool(model.training.lora))
-    frozen = TensorFiles.of_model(origin / "transformer") if origin and model.training.lora else None
-    files = write_tensor_files(transformer, "diffusion_pytorch_model", _weights(checkpoint, family, frozen))
-    if origin and model.base:
-        for part, pattern in product(family.encoder_parts, SAFE_FILES):
-            for file in (origin / part).glob(pattern):
-                copy_file(file, folder / part / file.name)
-    write_json(transformer / "diffusion_pytorch_model.safetensors.index.json", {"metadata": {}, "weight_map": files})
+    meta, is_lora, transformer = checkpoint.meta, bool(family.settings.training.lora), folder / "transformer"
+    origin = origin_of(family, locate(meta.init) if meta.init else None, is_lora, meta.origin)
+    meta.origin.checked(family, origin, is_lora)
+    frozen = TensorFiles.of_model(origin / "transformer") if origin and is_lora else None
+    written = write_tensor_files(transformer, WEIGHTS, _weights(checkpoint, family, frozen), _sha256)
+    write_json(transformer / INDEX, {"metadata": {}, "weight_map": written.weight_map})
     write_json(transformer / "config.json", {"_class_name": family.transformer_class().__name__, **meta.config})
-    copy_file(checkpoint.folder / PROMPTS, folder / PROMPTS)
+    copies = {path.name: path for path in map(checkpoint.side_file, SIDE_FILES) if path}
+    if origin and family.settings.base:
+        copies |= _encoder_files(family, origin)
+    for name, source in copies.items():
+        copy_file(source, folder / name)
+    others = [*copies, f"transformer/{INDEX}", "transformer/config.json"]
+    checksums = {name: content_digest(copies.get(name, folder / name)) for name in others}
+    checksums |= {f"transformer/{name}": digest for name, digest in written.digests.items()}
+    meta.origin.checked(family, origin, is_lora)  # it may have been replaced meanwhile
+    write_json(folder / CHECKSUMS, {"version": VERSION, "sha256": checksums})
+
+
+def _encoder_files(family: Family, origin: UPath) -> dict[str, UPath]:
+    names = [f"{part}/{name}" for part in family.encoder_parts for name in files_under(origin / part, depth=1)]
+    safe = [name for name in names if "/." not in name and any(fnmatch(name, pattern) for pattern in SAFE_FILES)]
+    return {name: origin / name for name in sorted(safe)}
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def _weights(checkpoint: Checkpoint, family: Family, frozen: TensorFiles | None) -> Iterator[tuple[str, TensorShard]]:

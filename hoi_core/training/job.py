@@ -1,6 +1,6 @@
 """One stage's training job: its stored run config, and the checks that it must pass before a GPU is booked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from safetensors.torch import save
@@ -14,7 +14,8 @@ from hoi_core.models.loading import fetch
 from hoi_core.models.parallel import require_divisible
 from hoi_core.models.tensor_files import TensorFiles
 from hoi_core.recipe import Recipe, Stage, differences
-from hoi_core.store import atomic_write, locate, read_json, write_json
+from hoi_core.store import atomic_write, is_file, read_json, write_json
+from hoi_core.training.origin import OriginPin, origin_of
 
 VERSION = 1
 
@@ -28,23 +29,22 @@ class TrainingJob:
     folder: UPath  # RUN/<stage>
     init: UPath | None  # a bundle
     run_id: str
-
-
-def origin_of(family: Family, init: UPath | None, with_dit: bool = True) -> UPath | None:
-    """The folder with the starting `transformer/` and the encoders: a bundle's stage, the base model, or none."""
-    if init:
-        return init / family.stage
-    parts = (*family.encoder_parts, "transformer") if with_dit else family.encoder_parts
-    return locate(fetch(family.settings.base, *parts)) if family.settings.base else None
+    pin: OriginPin = field(default_factory=OriginPin)
 
 
 def read_run_config(folder: UPath) -> dict[str, Any] | None:
-    return read_json(folder / "run.json", "run", VERSION) if (folder / "run.json").exists() else None
+    return read_json(folder / "run.json", "run", VERSION) if is_file(folder / "run.json") else None
+
+
+def pin_in(run_config: dict[str, Any]) -> OriginPin:
+    """The run's pin on its starting weights. It is empty for a run that an earlier release began."""
+    return OriginPin(**run_config.get("origin", {}))
 
 
 def write_run_config(job: TrainingJob) -> None:
     pinned = {"run_id": job.run_id, "dataset_version": job.dataset_version, "init": job.init and str(job.init)}
-    write_json(job.folder / "run.json", {"version": VERSION, **pinned, "recipe": job.recipe.dump()})
+    settings = {"origin": job.pin.model_dump(), "recipe": job.recipe.dump()}
+    write_json(job.folder / "run.json", {"version": VERSION, **pinned, **settings})
 
 
 def check_run_config(folder: UPath, stored: dict[str, Any], stage: Stage, recipe: Recipe, init: UPath | None) -> None:
@@ -52,6 +52,8 @@ def check_run_config(folder: UPath, stored: dict[str, Any], stage: Stage, recipe
     before = Recipe.from_stored(stored["recipe"]).dump_stage(stage, Affects.WEIGHTS) | {"--init": stored["init"]}
     if changes := differences(before, recipe.dump_stage(stage, Affects.WEIGHTS) | {"--init": init and str(init)}):
         raise InputError(f"{folder} was started with other settings (now {'; '.join(changes)}): use a new --out")
+    if init:  # a base model is checked by the workers, which have it
+        pin_in(stored).checked(family_of(recipe, stage), init / stage)
 
 
 def check_ulysses(family: Family, config: Config, buckets: set[Bucket]) -> None:
@@ -62,10 +64,11 @@ def check_ulysses(family: Family, config: Config, buckets: set[Bucket]) -> None:
     require_divisible("cluster.ulysses", family.recipe.cluster.ulysses, family, counts)
 
 
-def prepare_origin(stage: Stage, recipe: Recipe, init: UPath | None, folder: UPath) -> None:
-    """Checks the starting weights, and embeds the prompts into `folder`, so that no later job loads a text encoder."""
+def prepare_origin(stage: Stage, recipe: Recipe, init: UPath | None, folder: UPath) -> OriginPin:
+    """Checks and pins the starting weights, and embeds the prompts into `folder`: no later job loads a text encoder."""
     family = family_of(recipe, stage)
     origin = origin_of(family, init)
+    pin = OriginPin.of(family, origin)
     config = family.config(origin)
     if origin:
         _check_weights(family, config, origin)
@@ -78,6 +81,7 @@ def prepare_origin(stage: Stage, recipe: Recipe, init: UPath | None, folder: UPa
         prompts = save(family.blank_prompts(config))
     with atomic_write(folder / PROMPTS) as partial:
         partial.write_bytes(prompts)
+    return pin
 
 
 def _check_weights(family: Family, config: Config, origin: UPath) -> None:

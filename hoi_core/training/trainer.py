@@ -6,14 +6,19 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import timedelta
 from statistics import fmean
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from safetensors.torch import load
 
 from hoi_core.arrays import Frame
+from hoi_core.bundle import Bundle
+from hoi_core.dataset.footage import FOOTAGE, Footage
 from hoi_core.dataset.shards import Dataset
+from hoi_core.errors import InputError
 from hoi_core.models.acceleration import compute_dtype
 from hoi_core.models.conditioning import to_frames
 from hoi_core.models.families import family_of
@@ -21,18 +26,23 @@ from hoi_core.models.family import PROMPTS, Tensors
 from hoi_core.models.flops import peak_flops
 from hoi_core.models.flow import Denoiser, flow_loss, sample
 from hoi_core.recipe import Training
-from hoi_core.store import seed_from
-from hoi_core.training.checkpoint import Checkpoint, CheckpointMeta, CheckpointWriter, TrainState
+from hoi_core.store import copy_file, is_file, seed_from
+from hoi_core.training.checkpoint import SIDE_FILES, Checkpoint, CheckpointMeta, CheckpointWriter, TrainState
 from hoi_core.training.engine import Engine, build_trainable, step_flops
 from hoi_core.training.fsdp2 import Fsdp2Engine
-from hoi_core.training.job import TrainingJob, origin_of
+from hoi_core.training.job import TrainingJob
 from hoi_core.training.muon import Muon
+from hoi_core.training.origin import origin_of
 from hoi_core.training.sampler import BucketSampler, MicroBatch, share_of
 from hoi_core.training.zero3 import Zero3Engine
 
 
 class Diverged(Exception):
     """Raised on every rank at the same step. Starting again from a checkpoint would only repeat it."""
+
+
+class Refused(InputError):
+    """Raised on every rank: the checkpoint is damaged, or the starting weights have changed. It is not retryable."""
 
 
 @dataclass(frozen=True)
@@ -65,8 +75,15 @@ class _Trainer:
         self.replica, self.replicas = dist.get_rank() // cluster.ulysses, dist.get_world_size() // cluster.ulysses
 
         checkpoint = Checkpoint.latest(job.folder)
+        hosts = dist.new_group(backend="gloo", timeout=timedelta(hours=12))  # idle ranks wait out downloads and saves
         # A node that joins a full fine-tune midway need not download the base DiT.
-        self.origin = origin_of(family, job.init, with_dit=not checkpoint or bool(self.settings.lora))
+        with_dit = not checkpoint or bool(self.settings.lora)
+        pin = checkpoint.meta.origin if checkpoint and checkpoint.meta.origin.digests else job.pin
+        self.origin = origin_of(family, job.init, with_dit, pin)
+        with _refusing_together(hosts):
+            self.pin = pin.checked(family, self.origin, with_dit)
+            if dist.get_rank() == 0:
+                self._write_side_files(checkpoint)
         self.config = checkpoint.meta.config if checkpoint else family.config(self.origin)
         transformer = build_trainable(family, self.config)
         if cluster.compile:
@@ -74,13 +91,28 @@ class _Trainer:
         engine_class = Zero3Engine if cluster.sharding == "zero3" else Fsdp2Engine
         self.engine: Engine = engine_class(transformer, self.settings, cluster, device)
         self.state = TrainState(self.engine, family)
-        self.state.load(self.config, self.origin, checkpoint)
+        with _refusing_together(hosts):
+            self.state.load(self.config, self.origin, checkpoint)
+        with _refusing_together(hosts):
+            if dist.get_rank() == 0:  # it may have been replaced while the ranks read it
+                self.pin.checked(family, self.origin, with_dit)
         self.muon = Muon(self.engine, self.settings) if self.settings.muon else None
         self.step, self.updates = (checkpoint.meta.step, checkpoint.meta.updates) if checkpoint else (0, 0)
 
         prompts = {name: both.to(device) for name, both in load((job.folder / PROMPTS).read_bytes()).items()}
         self.denoiser = Denoiser(family, transformer, prompts, compute_dtype(cluster))
-        self.writer = CheckpointWriter(job.folder, recipe.upkeep.keep_checkpoints)
+        self.writer = CheckpointWriter(job.folder, recipe.upkeep.keep_checkpoints, hosts)
+
+    def _write_side_files(self, checkpoint: Checkpoint | None) -> None:
+        """Gives the run its checkpoint's checked prompts and record of footage; a new run makes that record."""
+        job = self.job
+        if checkpoint:
+            with checkpoint.reading():
+                for path in filter(None, map(checkpoint.side_file, SIDE_FILES)):
+                    copy_file(path, job.folder / path.name)
+        if not (checkpoint and is_file(job.folder / FOOTAGE)):
+            inherited = Bundle.open(job.init).footage(job.stage) if job.init else Footage()
+            (Footage.of_dataset(self.dataset) | inherited).save(job.folder)
 
     def run(self, report: Callable[[Report], None]) -> None:
         stage, recipe, upkeep = self.job.stage, self.job.recipe, self.job.recipe.upkeep
@@ -155,6 +187,7 @@ class _Trainer:
             dataset_version=job.dataset_version,
             init=str(job.init) if job.init else None,
             run_id=job.run_id,
+            origin=self.pin,
         )
         self.writer.save(meta, self.state.to_save() if self.engine.holds_first_copy else {})
 
@@ -186,6 +219,20 @@ class _Trainer:
 
     def _on_device(self, batch: Tensors) -> Tensors:
         return {name: tensor.to(self.device) for name, tensor in batch.items()}
+
+
+@contextmanager
+def _refusing_together(group: Any) -> Iterator[None]:
+    """Raises one rank's `InputError` on all, as `Refused`. The others would hang in their next collective."""
+    mine: str | None = None
+    everyone: list[str | None] = [None] * dist.get_world_size()
+    try:
+        yield
+    except InputError as error:
+        mine = str(error)
+    dist.all_gather_object(everyone, mine, group=group)
+    if reason := next(filter(None, everyone), None):
+        raise Refused(reason)
 
 
 class Meter:

@@ -2,7 +2,9 @@
 
 import logging
 import os
+import time
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +17,8 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 from ray.util.queue import Empty, Queue
 
-from hoi_core.errors import RunFailed, last_line
+from hoi_core.errors import InputError, RunFailed, is_systemic, last_line
+from hoi_core.lease import BEAT_SECONDS, Lease
 from hoi_core.progress import bar
 from hoi_core.training import trainer
 from hoi_core.training.job import TrainingJob
@@ -59,6 +62,8 @@ def _work(job: TrainingJob, queue: Queue) -> None:
         trainer.train(job, device, lambda report: queue.put((job.stage, report)))
     except trainer.Diverged as error:  # returned, not raised, or Ray would start it again
         queue.put((job.stage, str(error)))
+    except trainer.Refused as error:
+        queue.put((job.stage, InputError(str(error))))
 
 
 log = logging.getLogger(__name__)
@@ -68,13 +73,14 @@ LOST_NODE = (
 )
 
 
-def supervise(jobs: list[tuple[TrainingJob, "Run"]]) -> None:
-    """Runs the jobs side by side, logging their reports until each has ended."""
+def supervise(jobs: list[tuple[TrainingJob, "Run"]], leases: Sequence[Lease]) -> None:
+    """Runs the jobs side by side, logging their reports until each has ended. A lost lease stops them all."""
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}  # it must outlive any worker's node
     queue = Queue(actor_options={"num_cpus": 0, "label_selector": here})
     running = {job.stage: (job, run) for job, run in jobs}
     cluster, failures, had_room = jobs[0][0].recipe.cluster, [], False
     bars: dict[str, Any] = {}
+    is_refused, next_check = False, 0.0
     # Tasks, since a thread cannot be stopped: its workers would go on, and its next call to Ray would end the process.
     task = ray.remote(num_cpus=0, label_selector=here, max_calls=1, max_retries=0)(fit)
     tasks = [task.remote(job, queue) for job, _ in jobs]
@@ -82,6 +88,9 @@ def supervise(jobs: list[tuple[TrainingJob, "Run"]]) -> None:
         for _, run in running.values():
             run.set_status("RUNNING")
         while running:
+            if time.monotonic() >= next_check:
+                _check_leases(leases)
+                next_check = time.monotonic() + BEAT_SECONDS
             try:
                 stage, message = queue.get(timeout=1)
             except Empty:
@@ -101,7 +110,9 @@ def supervise(jobs: list[tuple[TrainingJob, "Run"]]) -> None:
                 _log(job, run, message)
                 continue
             run.set_status("FAILED" if message else "FINISHED")
-            failures += [f"{stage}: {message}"] if message else []
+            if message:
+                failures.append(f"{stage}: {message}")
+            is_refused |= isinstance(message, InputError)
             del running[stage]
     except RayError as error:
         raise RunFailed(
@@ -114,7 +125,18 @@ def supervise(jobs: list[tuple[TrainingJob, "Run"]]) -> None:
         for _, run in running.values():
             run.set_status("KILLED")
     if failures:
-        raise RunFailed("\n".join(failures))
+        raise (InputError if is_refused else RunFailed)("\n".join(failures))
+
+
+def _check_leases(leases: Sequence[Lease]) -> None:
+    """Raises if one is lost. A store that does not answer has not taken it, and must not end a week of training."""
+    for held in leases:
+        try:
+            held.check()
+        except Exception as error:
+            if not is_systemic(error):
+                raise
+            log.warning("cannot tell whether this job still holds its lease: %s", error)
 
 
 def _stop(tasks: list[Any]) -> None:

@@ -14,11 +14,13 @@ from hoi_core.lease import lease
 from hoi_core.models.families import family_of
 from hoi_core.models.family import PROMPTS
 from hoi_core.recipe import Recipe, Stage
+from hoi_core.store import is_file
 from hoi_core.training.checkpoint import Checkpoint
 from hoi_core.training.job import (
     TrainingJob,
     check_run_config,
     check_ulysses,
+    pin_in,
     prepare_origin,
     read_run_config,
     write_run_config,
@@ -48,20 +50,21 @@ def train(root: UPath, run: UPath, recipe: Recipe, stages: tuple[Stage, ...], in
         manifests = [manifest_path(root, dataset.version) for dataset in datasets.values()]
         require_shared([run], map(str, [*manifests, *([origin / MARKER] if origin else [])]), bases, each)
         require(recipe.cluster.workers, each)
+        held = []
         for stage in unfinished:
-            leases.enter_context(lease(run / stage / "lease", f"another job is training in {run / stage}"))
+            held.append(leases.enter_context(lease(run / stage / "lease", f"another job is training in {run / stage}")))
             _announce(stage, recipe, datasets[stage])
         jobs = [_start(stage, recipe, datasets[stage], run / stage, origin) for stage in unfinished]
         fit_together = slots(each) >= len(jobs) * recipe.cluster.workers
         for group in [jobs] if fit_together else [[job] for job in jobs]:
-            supervise(group)
+            supervise(group, held)
 
 
 def _checked_dataset(root: UPath, folder: UPath, recipe: Recipe, stage: Stage, init: UPath | None) -> Dataset:
     """Opens the version that the stage is pinned to, or the latest for a new run, and checks it against the recipe."""
     if pinned := read_run_config(folder):
         check_run_config(folder, pinned, stage, recipe, init)
-        if not manifest_path(root, pinned["dataset_version"]).exists():
+        if not is_file(manifest_path(root, pinned["dataset_version"])):
             raise InputError(f"{folder} was started on dataset version {pinned['dataset_version']}, which {root} lacks")
     dataset = Dataset(root, pinned["dataset_version"] if pinned else None)
     if pinned and dataset.version != latest_version(root):
@@ -97,21 +100,23 @@ def _start(
     stage: Stage, recipe: Recipe, dataset: Dataset, folder: UPath, init: UPath | None
 ) -> tuple[TrainingJob, Run]:
     pinned = read_run_config(folder)
-    if not (pinned and (folder / PROMPTS).exists()):
+    pin = pin_in(pinned or {})
+    if not (pinned and is_file(folder / PROMPTS)):
         if recipe.model_of(stage).base:  # on a worker's node, which has the memory and keeps the download
             task = ray.remote(prepare_origin).options(num_gpus=int(recipe.cluster.gpu))
             try:
-                ray.get(task.remote(stage, recipe, init, folder))
+                found = ray.get(task.remote(stage, recipe, init, folder))
             except InputError as error:
                 raise InputError(str(getattr(error, "cause", error))) from error
         else:
-            prepare_origin(stage, recipe, init, folder)
+            found = prepare_origin(stage, recipe, init, folder)
+        pin = pin if pin.digests else found
     tags = {"dataset": str(dataset.root), "dataset_fingerprint": dataset.version, "folder": str(folder)}
     run = Run.find(pinned["run_id"]) if pinned else None
     if pinned and not run:
         log.warning("%s: this MLflow has no run %s, so a new one continues it", stage, pinned["run_id"])
         tags["continues"] = pinned["run_id"]
     run = run or Run.create(f"{folder.parent.name}/{stage}", stage, recipe, tags)
-    job = TrainingJob(stage, recipe, dataset.root, dataset.version, folder, init, run.id)
+    job = TrainingJob(stage, recipe, dataset.root, dataset.version, folder, init, run.id, pin)
     write_run_config(job)
     return job, run

@@ -1,17 +1,24 @@
 """From recordings to a bundle. Each job imports only what it needs, and checks what it can before Ray starts."""
 
+import logging
 from dataclasses import asdict
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field, PositiveInt
+from upath import UPath
 
 from hoi_core.dataset.manifest import latest_version, read_manifest
 from hoi_core.errors import InputError
-from hoi_core.recipe import STAGES, Stage
-from hoi_core.store import locate
+from hoi_core.recipe import STAGES, Recipe, Stage
+from hoi_core.store import is_file, locate
 from hoi_jobs.api.arguments import Url, job, output_folder
 from hoi_jobs.api.results import Planned, Prepared, Trained
 from hoi_jobs.resolve import Overrides, open_recipe
+
+if TYPE_CHECKING:
+    from hoi_core.training.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
 
 
 @job
@@ -22,12 +29,12 @@ def prepare(
     from hoi_core.tables.sources import list_videos
 
     root = output_folder(out)
-    stored = read_manifest(root, latest_version(root)).recipe if (root / "dataset.json").exists() else None
+    stored = read_manifest(root, latest_version(root)).recipe if is_file(root / "dataset.json") else None
     chosen = open_recipe(recipe or "small", overrides, stored)
     tracks, rows = output_folder(cache or root / "cache"), list_videos(locate(clips))
     from hoi_pipelines.prepare import prepare
 
-    dataset = prepare(rows, chosen, root, tracks)
+    dataset = prepare(rows, chosen, root, tracks, locate(clips))
     manifest = dataset.manifest
     return Prepared(
         str(root), dataset.version, len(manifest.clips), manifest.pairs, len(manifest.rejected), len(manifest.failures)
@@ -77,9 +84,11 @@ def export(
     from hoi_core.training.export import export_bundle
 
     _check_registration(register)
-    places = zip(STAGES, (keyframe, video), strict=True)
-    checkpoints = {stage: Checkpoint.find(locate(url), stage) for stage, url in places}
-    bundle = export_bundle(checkpoints, output_folder(out), lambda fields: open_recipe(recipe, overrides, fields))
+    places, folder = dict(zip(STAGES, map(locate, (keyframe, video)), strict=True)), output_folder(out)
+    checkpoints = {stage: Checkpoint.find(place, stage) for stage, place in places.items()}
+    for stage, checkpoint in checkpoints.items():
+        _check_finished(checkpoint, places[stage], folder, register)
+    bundle = export_bundle(checkpoints, folder, lambda fields: open_recipe(recipe, overrides, fields))
     if not register:
         return Trained(str(bundle.folder))
     from hoi_pipelines.registry import register_bundle
@@ -110,6 +119,18 @@ def plan(
     estimate = TrainingEstimate(chosen, STAGES if stage == "both" else (stage,), prepared, pairs, mfu)
     stages = {str(name): asdict(needs) for name, needs in estimate.stages.items()}
     return Planned(estimate.buckets.total(), estimate.dataset_bytes, stages, "\n".join(estimate.in_words()))
+
+
+def _check_finished(checkpoint: "Checkpoint", named: UPath, out: UPath, register: str | None) -> None:
+    """Keeps an unfinished run from passing for its result: in the registry, or where `train` will put that."""
+    meta = checkpoint.meta
+    if meta.step >= (steps := Recipe.from_stored(meta.recipe).model_of(meta.stage).training.steps):
+        return
+    state = f"the {meta.stage} DiT has done only {meta.step} of its {steps} steps"
+    is_the_runs_own = out.resolve() == (checkpoint.folder.parent.parent.parent / "bundle").resolve()
+    if named != checkpoint.folder and (register or is_the_runs_own):
+        raise InputError(f"{state}: finish the run, or take it as it is with --{meta.stage} {checkpoint.folder}")
+    log.warning("%s", state)
 
 
 def _check_registration(register: str | None) -> None:
