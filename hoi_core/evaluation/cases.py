@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 EvalTask: TypeAlias = Literal["self", "cross"]
 TASKS: tuple[EvalTask, ...] = ("self", "cross")
 PROTOCOL_FRAMES = 81  # the paper's
+STATE = "_evaluation"
 
 
 class TruePair(PairRow):
@@ -56,7 +57,8 @@ def list_cases(
     videos: list[VideoRow], products: list[ProductRow], table: list[TruePair] | None, tasks: list[EvalTask], out: UPath
 ) -> list[Case]:
     """Lists the cases. A clip's own object is a product named `own <clip>`, cut from it later."""
-    own = [ProductRow(id=f"own {row.id}", image=str(out / "photos" / f"{file_name(row.id)}.png")) for row in videos]
+    photos = out / STATE / "photos"
+    own = [ProductRow(id=f"own {row.id}", image=str(photos / f"{file_name(row.id)}.png")) for row in videos]
     cases = []
     if "self" in tasks:
         if taken := {row.id for row in own} & {row.id for row in products}:

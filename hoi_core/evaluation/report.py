@@ -1,7 +1,7 @@
 """An evaluation's findings as two Parquet tables, a page and lines of text."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -33,6 +33,8 @@ class Findings:
     scored: list[ScoredCase]
     lines: list[MetricRow]
     photos: int  # among which products are ranked
+    left_out: dict[str, str] = field(default_factory=dict)  # why each clip that was trained on is, by id
+    unchecked: list[str] = field(default_factory=list)  # the roles whose training footage is not all known
 
     @cached_property
     def objections(self) -> list[str]:
@@ -47,6 +49,10 @@ class Findings:
         return [(one, role, reason) for one in self.scored for role, reason in one.errors.items()]
 
     def as_text(self) -> Iterator[str]:
+        for clip, reason in self.left_out.items():
+            yield f"left out {clip}: {reason}"
+        for role in self.unchecked:
+            yield f"the {role} may have been trained on these clips: no record of its footage can be found"
         yield "".join(f"{word:22}" for word in ("metric", *self.columns)).rstrip()
         for task in dict.fromkeys(line.task for line in self.lines):
             yield f"-- {task}-reenactment"

@@ -1,24 +1,60 @@
-"""The last stage of `hoi evaluate`. Those before it are a catalog's."""
+"""The first and the last stage of `hoi evaluate`. Those between are a catalog's."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from importlib.metadata import version
 
+import numpy as np
 from upath import UPath
 
+from hoi_core.dataset.signatures import frame_signature
 from hoi_core.errors import InputError, reading_input
-from hoi_core.evaluation.cases import Case
+from hoi_core.evaluation.cases import STATE, Case
 from hoi_core.evaluation.scoring import VERSION, EvalSample, VideoMetrics, features_of, score_video
 from hoi_core.inputs.preparer import InputPreparer
+from hoi_core.inputs.stage import InputItem, InputStage
 from hoi_core.media.masks import masks_digest
 from hoi_core.metrics.extractors import FeatureExtractors
 from hoi_core.recipe import Recipe
 from hoi_core.reports.pictures import write_comparison
 from hoi_core.stages import WorkItem
-from hoi_core.store import content_digest, fingerprint, locate
+from hoi_core.store import atomic_write, content_digest, fingerprint, is_file, locate
+from hoi_core.tables.rows import VideoRow
 
-STATE = "_evaluation"
+
+@dataclass(frozen=True)
+class EvalInputItem(InputItem):
+    """A clip or a product. For a clip, `EvalInputStage` adds what it takes to look it up in the training footage."""
+
+    source: str = ""  # the video's SHA-256
+    signatures: UPath | None = None  # of its frames
+
+
+class EvalInputStage:
+    """Cuts out a product, or tracks a clip and takes its signatures, unless it is one of the `trained_on` videos."""
+
+    def __init__(self, recipe: Recipe, cache: UPath, out: UPath, trained_on: frozenset[str], device: str) -> None:
+        self._stage = InputStage(recipe.tracking, cache, out / STATE / "candidates", device)
+        self._inputs, self._trained_on = InputPreparer(recipe.tracking, cache), trained_on
+
+    def __call__(self, item: EvalInputItem) -> Iterator[EvalInputItem]:
+        if not (self._trained_on and isinstance(item.row, VideoRow)):
+            list(self._stage(item))
+            yield item
+            return
+        with reading_input():
+            keys, cache = self._inputs.keys_of_video(item.row, False), self._inputs.cache
+        if keys.content in self._trained_on:
+            yield replace(item, source=keys.content)
+            return
+        list(self._stage(replace(item, keys=keys)))
+        if not is_file(path := cache.root / "signatures" / f"{keys.track}.npz"):
+            video, masks = cache.video(keys), cache.masks(keys.track)
+            rows = [np.frombuffer(frame_signature(one, masks[at]), np.uint8) for at, one in enumerate(video.frames())]
+            with atomic_write(path) as written, written.open("wb") as file:
+                np.savez(file, allow_pickle=False, frames=np.stack(rows), fps=video.timeline.fps)
+        yield replace(item, source=keys.content, signatures=path)
 
 
 @dataclass(frozen=True)
@@ -62,7 +98,7 @@ class ScoreStage:
         cards, errors, opened = {}, {}, {}
         if sample.truth:
             cards["truth"] = inputs.cache.root / "cards" / f"{setting}.npz"  # evaluations of other methods need it too
-            if not cards["truth"].exists():
+            if not is_file(cards["truth"]):
                 features = features_of(sample.frames(sample.truth), extractors, ("dinov2", "inception"))
                 VideoMetrics({}, features).save(cards["truth"])
         for role, url in item.videos.items():
@@ -73,12 +109,12 @@ class ScoreStage:
             except InputError as error:
                 errors[role] = str(error)
                 continue
-            if not path.exists():
+            if not is_file(path):
                 score_video(sample, partial(sample.frames, opened[role]), extractors).save(path)
             cards[role] = path
 
         comparison = f"{STATE}/comparisons/{fingerprint({role: path.name for role, path in cards.items()})}"
-        if opened and not (self._out / f"{comparison}.png").exists():
+        if opened and not is_file(self._out / f"{comparison}.png"):
             truth = {"truth": sample.truth} if sample.truth and case.task == "cross" else {}
             write_comparison(sample.source, sample.layout, opened | truth, self._out / f"{comparison}.mp4")
         shown = comparison if opened else ""

@@ -5,24 +5,30 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 from upath import UPath
 
 from hoi_core.catalog.folder import Folder
 from hoi_core.catalog.plan import Request
-from hoi_core.errors import MOST_REASONS_PRINTED
-from hoi_core.evaluation.cases import Case, find_results
+from hoi_core.dataset.footage import Footage
+from hoi_core.errors import MOST_REASONS_PRINTED, InputError
+from hoi_core.evaluation.cases import STATE, Case, find_results
+from hoi_core.evaluation.folder import check_folder, publish_photos
+from hoi_core.evaluation.leakage import TrainingIndex
 from hoi_core.evaluation.report import Findings
 from hoi_core.evaluation.scoring import VideoMetrics
-from hoi_core.evaluation.stages import STATE, ScoreItem, ScoreStage
+from hoi_core.evaluation.stages import EvalInputItem, EvalInputStage, ScoreItem, ScoreStage
 from hoi_core.evaluation.summary import ScoredCase, rank_products, summarise
-from hoi_core.inputs.stage import InputItem, InputStage
 from hoi_core.lease import lease
 from hoi_core.progress import progress
 from hoi_core.recipe import Recipe
+from hoi_core.render.dit import BundleDit
 from hoi_core.render.renderer import Renderer
+from hoi_core.tables.rows import VideoRow
 from hoi_pipelines.catalog import catalog, on_the_tracking_pool
 from hoi_pipelines.executor import Executor, open_executor
 from hoi_pipelines.mlflow_runs import EvaluationRun
+from hoi_pipelines.registry import trained_on
 
 log = logging.getLogger(__name__)
 
@@ -39,21 +45,28 @@ class Evaluation:
 
 def evaluate(job: Evaluation) -> Findings:
     names = {role: method.name if isinstance(method, Renderer) else str(method) for role, method in job.methods.items()}
-    with lease(job.out / STATE / "lease", f"another evaluation is writing to {job.out}"):
+    renderers = {role: method for role, method in job.methods.items() if isinstance(method, Renderer)}
+    check_folder(job.out, list(renderers))
+    footage = {role: _footage_of(renderer) for role, renderer in renderers.items()}
+    with lease(job.out / STATE / "lease", f"another evaluation is writing to {job.out}") as held:
         mlflow_run, findings = EvaluationRun(job.methods, job.recipe, job.out, job.frames), None
         try:
             with open_executor(job.recipe) as executor:
                 _check_paths(executor, job)
-                scored = {case.name: ScoredCase(case) for case in job.cases}
-                ready = _prepare_inputs(executor, job, list(scored.values()))
+                every, left_out = _prepare_inputs(executor, job, footage)
+                ready = [one for one in every if not one.errors]
+                publish_photos(job.out, [one.case for one in ready])
                 for role, method in job.methods.items():
                     if ready:
                         _collect_videos(job, role, method, ready)
                 missing = _score(executor, job, [one for one in ready if one.videos])
-            every = list(scored.values())
             photos = rank_products(every)
-            findings = Findings(names, every, list(summarise(every, list(names), missing)), photos)
-            findings.write(job.out)
+            unchecked = [role for role, known in footage.items() if known.unrecorded]
+            found = Findings(names, every, list(summarise(every, list(names), missing)), photos, left_out, unchecked)
+            held.check()
+            check_folder(job.out, list(renderers))
+            found.write(job.out)
+            findings = found
         finally:
             mlflow_run.finish(findings)
     for reason in missing.values():
@@ -75,21 +88,57 @@ def _check_paths(executor: Executor, job: Evaluation) -> None:
     executor.require_shared([job.out, job.cache], files, models)
 
 
-def _prepare_inputs(executor: Executor, job: Evaluation, scored: list[ScoredCase]) -> list[ScoredCase]:
-    """Tracks the clips and cuts out the products. Returns the cases whose inputs are in the cache now."""
-    items = {case.pair.video.label: InputItem(case.pair.video) for case in job.cases}
+def _footage_of(renderer: Renderer) -> Footage:
+    footage = Footage()
+    for stage, generator in renderer.diffusion.items():
+        if isinstance(generator, BundleDit):
+            footage |= trained_on(generator.bundle, stage)
+    return footage
+
+
+def _prepare_inputs(
+    executor: Executor, job: Evaluation, footage: dict[str, Footage]
+) -> tuple[list[ScoredCase], dict[str, str]]:
+    """Tracks the clips and cuts out the products. Returns the cases to score, and the clips that were trained on."""
+    items = {case.pair.video.label: EvalInputItem(case.pair.video) for case in job.cases}
     for case in job.cases:
         video, product = case.pair.video, case.pair.product
-        item = InputItem(video, own_photo=product) if case.task == "self" else InputItem(product)
+        item = EvalInputItem(video, own_photo=product) if case.task == "self" else EvalInputItem(product)
         items[item.name] = item
     log.info("tracking and cutting out %d inputs, unless the cache has them", len(items))
-    stage = partial(InputStage, job.recipe.tracking, job.cache, job.out / "candidates")
+    indices = {role: TrainingIndex(known) for role, known in footage.items()}
+    sources = frozenset(source for index in indices.values() for source in index.sources)
+    stage = partial(EvalInputStage, job.recipe, job.cache, job.out, sources)
     results = executor.run(items.values(), partial(on_the_tracking_pool, executor, job.recipe, stage))
-    errors = {item.name: error for ((item, error),) in progress(results, len(items), "tracking and cutting out")}
+    errors, left_out = {}, {}
+    for ((item, error),) in progress(results, len(items), "tracking and cutting out"):
+        errors[item.name] = error
+        if reason := _leak_in(item, indices):
+            left_out[item.row.id] = reason
+    scored = [ScoredCase(case) for case in job.cases if case.pair.video.id not in left_out]
+    if not scored:
+        clip, reason = min(left_out.items())
+        raise InputError(f"all {len(left_out)} clips were trained on, such as {clip} ({reason}): give held-out ones")
     for one in scored:
         if error := errors[one.case.pair.video.label] or errors.get(one.case.pair.product.label):
             one.errors = dict.fromkeys(job.methods, error.reason)
-    return [one for one in scored if not one.errors]
+    return scored, dict(sorted(left_out.items()))
+
+
+def _leak_in(item: EvalInputItem, indices: dict[str, TrainingIndex]) -> str | None:
+    """Why a clip would flatter the model or the baseline, if it would."""
+    if not isinstance(item.row, VideoRow):
+        return None
+    for role, index in indices.items():
+        if clip := index.sources.get(item.source) or index.sources.get(item.row.video):
+            return f"the {role} was trained on this video, as {clip}"
+    if item.signatures:
+        with item.signatures.open("rb") as file:
+            stored = dict(np.load(file, allow_pickle=False))
+        for role, index in indices.items():
+            if clip := index.original_of(stored["frames"], float(stored["fps"])):
+                return f"the {role} was trained on a copy of this footage, {clip}"
+    return None
 
 
 def _collect_videos(job: Evaluation, role: str, method: Renderer | UPath, scored: list[ScoredCase]) -> None:

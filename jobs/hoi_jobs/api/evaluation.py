@@ -69,13 +69,15 @@ def evaluate(
         find_results(folder, cases)  # which refuses one without any
     if baseline and len({case.clip for case in cases}) < 2:
         raise InputError("--baseline needs at least 2 clips of different groups, to tell a difference from chance")
+    from hoi_core.evaluation.cases import STATE
     from hoi_core.evaluation.report import PAGE
-    from hoi_core.evaluation.stages import STATE
     from hoi_pipelines.evaluate import Evaluation, evaluate
 
     found = evaluate(Evaluation(cases, methods, shared, root, output_folder(cache or root / STATE / "cache"), frames))
     text = "\n".join(found.as_text())
-    result = Evaluated(str(root / PAGE), list(found.summary()), found.objections, len(found.errors), text)
+    result = Evaluated(
+        str(root / PAGE), list(found.summary()), found.objections, len(found.errors), text, found.left_out
+    )
     if not any("model" in one.cards for one in found.scored):
         raise JobFailed("no video could be scored", result)
     if found.objections:

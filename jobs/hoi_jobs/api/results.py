@@ -1,6 +1,6 @@
 """What the jobs return. Every field is plain data, and is what `--json` prints."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from hoi_core.errors import RunFailed
@@ -97,6 +97,7 @@ class Evaluated(Result):
     objections: list[str]  # why the model does not pass against its baseline
     not_scored: int
     text: str
+    left_out: dict[str, str] = field(default_factory=dict)  # the clips that were trained on, with the reason
 
     def lines(self) -> list[str]:
         return [self.text, self.page]
