@@ -13,6 +13,7 @@ from factories import RECIPE, write_random_bundle
 from hoi_core.bundle import Bundle
 from hoi_core.dataset.shards import Dataset
 from hoi_core.errors import InputError, ModelError, RunFailed
+from hoi_core.listing import files_under
 from hoi_core.models.tensor_files import TensorFiles, TensorShard, header_digest, write_tensor_files
 from hoi_core.recipe import STAGES
 from hoi_core.render.dit import VideoGenerator
@@ -83,8 +84,9 @@ def test_a_replaced_bundle_is_refused_and_a_moved_link_is_not_followed(root, bun
 
 
 def test_a_nodes_wrong_copy_is_downloaded_again(root, bundle):
-    remote = locate("memory://pins/bundle")
-    remote.fs.put(f"{bundle}/", remote.path, recursive=True)
+    remote = locate("memory://pins/run[1]/bundle")
+    for name in files_under(bundle):
+        (remote / name).write_bytes((bundle / name).read_bytes())
     opened = Bundle.open(remote)
     shutil.copytree(str(root / "init"), str(home() / "bundles" / opened.digest))
     assert loaded(VideoGenerator(RECIPE, opened)).equal(loaded(VideoGenerator(RECIPE, Bundle.open(bundle))))
@@ -207,10 +209,13 @@ def test_pruning_takes_brackets_literally_and_a_failed_listing_is_no_empty_run(m
         Checkpoint.latest(store / "run1")
 
 
-def test_an_evaluation_that_lost_its_lease_writes_no_report(folder, monkeypatch):
+def test_a_report_has_the_inputs_warnings_and_is_not_written_without_the_lease(folder, monkeypatch):
     table = write_table(folder / "clips.csv", [write_row(folder, "a", *square_shot(0))])
     (folder / "results").mkdir()
     (folder / "a.mp4").copy(folder / "results" / "a.mp4")
+    monkeypatch.setattr("hoi_core.inputs.cache.InputCache.warnings", lambda *_: ["3 frames are damaged"])
+    api.evaluate(table, results=folder / "results", out=folder / "first", overrides=QUICK)
+    assert "3 frames are damaged" in (folder / "first" / "index.html").read_text()
     monkeypatch.setattr("hoi_core.lease.Lease.check", Mock(side_effect=RunFailed("taken over")))
     with pytest.raises(RunFailed, match="taken over"):
         api.evaluate(table, results=folder / "results", out=folder / "out", overrides=QUICK)

@@ -48,6 +48,10 @@ class Findings:
     def errors(self) -> list[tuple[ScoredCase, str, str]]:
         return [(one, role, reason) for one in self.scored for role, reason in one.errors.items()]
 
+    @property
+    def warnings(self) -> list[str]:
+        return sorted({line for one in self.scored for line in one.warnings})
+
     def as_text(self) -> Iterator[str]:
         for clip, reason in self.left_out.items():
             yield f"left out {clip}: {reason}"

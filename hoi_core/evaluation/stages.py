@@ -67,6 +67,7 @@ class ScoreItem(WorkItem):
     errors: dict[str, str] = field(default_factory=dict)  # why a video has none
     missing: dict[str, str] = field(default_factory=dict)  # why a feature extractor did not load
     comparison: str = ""
+    warnings: tuple[str, ...] = ()  # about its clip and its product
 
     @property
     def name(self) -> str:
@@ -118,4 +119,6 @@ class ScoreStage:
             truth = {"truth": sample.truth} if sample.truth and case.task == "cross" else {}
             write_comparison(sample.source, sample.layout, opened | truth, self._out / f"{comparison}.mp4")
         shown = comparison if opened else ""
-        yield replace(item, cards=cards, errors=errors, missing=extractors.missing, comparison=shown)
+        warnings = tuple(f"{case.pair.video.label}: {line}" for line in inputs.cache.warnings(video))
+        warnings += tuple(f"{case.pair.product.label}: {line}" for line in inputs.cache.warnings(product))
+        yield replace(item, cards=cards, errors=errors, missing=extractors.missing, comparison=shown, warnings=warnings)

@@ -58,6 +58,7 @@ class ScoredCase:
     errors: dict[str, str] = field(default_factory=dict)
     videos: dict[str, str] = field(default_factory=dict)
     comparison: str = ""
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,9 @@ def evaluate(job: Evaluation) -> Findings:
             findings = found
         finally:
             mlflow_run.finish(findings)
+    if not renderers:  # or their catalogs have logged these
+        for line in findings.warnings[:MOST_REASONS_PRINTED]:
+            log.warning("%s", line)
     for reason in missing.values():
         log.warning("missing: %s", reason)
     for reason, count in Counter(reason for _, _, reason in findings.errors).most_common(MOST_REASONS_PRINTED):
@@ -171,5 +174,5 @@ def _score(executor: Executor, job: Evaluation, scored: list[ScoredCase]) -> dic
         one = by_name[item.name]
         one.errors |= dict.fromkeys(one.videos, error.reason) if error else item.errors
         one.cards = {role: VideoMetrics.load(path) for role, path in item.cards.items()}
-        one.comparison, missing = item.comparison, missing | item.missing
+        one.comparison, one.warnings, missing = item.comparison, item.warnings, missing | item.missing
     return missing
