@@ -98,6 +98,8 @@ class InputPreparer:
         video = self.open_video(row, keys)
         with self._tracking(row, keys, keys.track):
             track = self._tracker.track(video, Target.of(row), partial(review, video, row.text, candidates))
+        if track.key != keys.track:
+            raise InputError(f"{' or '.join(row.files)} changed while it was read")
         if not exists(self.cache.summary_path(keys)):
             if not track.boxes.appearances:
                 raise InputError(f"SAM could not outline the object that the detector found in {row.video}: give --box")

@@ -11,7 +11,7 @@ import torch
 from hoi_core.dataset.encoding import Encoding, stage_encoding
 from hoi_core.dataset.pairs import TrainingClip, draw_pairs, encode_pair
 from hoi_core.dataset.shards import describe_shard, shard_path, thumbnail_path, write_shard
-from hoi_core.errors import TaskError, reading_input
+from hoi_core.errors import TaskError, UnreadableFile, reading_input
 from hoi_core.input_warnings import recording_warnings, stored_warnings
 from hoi_core.layout.hole import Keep
 from hoi_core.layout.product import Product
@@ -26,7 +26,7 @@ from hoi_core.preparation.items import Item, Part, Problem, Scan, Workspace
 from hoi_core.preparation.selection import signature_of
 from hoi_core.recipe import STAGES, Stage
 from hoi_core.reports.pictures import write_thumbnail
-from hoi_core.store import exists, fingerprint, locate, read_json, seed_from, write_json
+from hoi_core.store import exists, fingerprint, locate, read_json, remove_file, seed_from, write_json
 from hoi_core.tracking.boxes import fit_boxes
 from hoi_core.tracking.cutout import cut_reference, least_occluded_frame
 from hoi_core.tracking.target import Target
@@ -114,6 +114,9 @@ class TrackStage(ClipStage):
             video = Video(path, *span)
             with recording_warnings(cache, key):
                 self._tracker.follow(video, target, key, cuts)
+            if row.mask and self._tracker.key(content, *span, Target.of(row)) != key:
+                remove_file(track_path(cache, key))  # under that key it would be wrong for ever
+                raise UnreadableFile(f"{row.mask} changed while it was read")
             item.was_tracked = True
         item.warnings = [*item.warnings, *stored_warnings(cache, key)]
         findings = Track.load(cache, key, range(1)).notes.findings if target.needs_detector else []

@@ -11,7 +11,7 @@ from upath import UPath
 from hoi_core.effects import Affects
 from hoi_core.errors import InputError
 from hoi_core.recipe import Recipe, build_recipe, differences, read_recipe
-from hoi_core.store import locate
+from hoi_core.store import exists, is_folder, locate
 
 if TYPE_CHECKING:
     from hoi_core.render.renderer import Renderer
@@ -51,7 +51,7 @@ def open_baseline(name: Name | None, model_recipe: Recipe, overrides: Overrides)
     from hoi_core.bundle import MARKER
     from hoi_core.render.renderer import WITHOUT_A_BUNDLE
 
-    if name and (str(name) in WITHOUT_A_BUNDLE or str(name).startswith("models:") or (locate(name) / MARKER).exists()):
+    if name and (str(name) in WITHOUT_A_BUNDLE or str(name).startswith("models:") or exists(locate(name) / MARKER)):
         shared = model_recipe.model_dump(mode="json", include={"tracking", "judges", "rendering", "vace"})
         return open_model(name, None, [*_as_settings(shared), *_as_settings(overrides)])
     if overrides:
@@ -60,7 +60,7 @@ def open_baseline(name: Name | None, model_recipe: Recipe, overrides: Overrides)
 
 
 def open_results(name: Name) -> UPath:
-    if not (folder := locate(name)).is_dir():
+    if not is_folder(folder := locate(name)):
         raise InputError(f"{folder} is not a folder of videos")
     return folder
 
