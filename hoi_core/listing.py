@@ -5,9 +5,10 @@ import math
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,6 +52,19 @@ def remove_folder(folder: UPath) -> None:
         return
     with ThreadPoolExecutor(MAX_REQUESTS) as pool:
         list(pool.map(remove_file, [folder / name for name in files_under(folder)]))
+
+
+@contextmanager
+def local_folder(folder: UPath) -> Iterator[Path]:
+    """The folder itself if it is local, else a temporary copy."""
+    if isinstance(folder, Path):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        for name in files_under(folder):
+            Path(copy, name).parent.mkdir(parents=True, exist_ok=True)
+            folder.fs.get_file((folder / name).path, str(Path(copy, name)))
+        yield Path(copy)
 
 
 def remove_partial_files(folder: UPath, but: str) -> None:

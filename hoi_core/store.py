@@ -159,21 +159,6 @@ def copy_file(source: UPath, destination: UPath) -> None:
         shutil.copyfileobj(reader, writer)
 
 
-def download_folder(folder: UPath, copy: Path) -> None:
-    folder.fs.get(f"{folder.path.rstrip('/')}/", f"{copy}/", recursive=True)
-
-
-@contextmanager
-def local_folder(folder: UPath) -> Iterator[Path]:
-    """The folder itself if it is local, else a temporary copy."""
-    if isinstance(folder, Path):
-        yield folder
-        return
-    with tempfile.TemporaryDirectory() as copy:
-        download_folder(folder, Path(copy))
-        yield Path(copy)
-
-
 def cached_copy(key: str, download: Callable[[Path], object]) -> Path:
     """A cached folder under `home()`, which `download` fills the first time: a full-size bundle is some 60 GB."""
     copy = Path(str(home()), "bundles", key)

@@ -14,7 +14,7 @@ from hoi_core.catalog.folder import Folder
 from hoi_core.errors import ModelError, RunFailed
 from hoi_core.inputs import preparer
 from hoi_core.lease import lease
-from hoi_core.listing import files_under, remove_folder
+from hoi_core.listing import files_under, local_folder, remove_folder
 from hoi_core.render.renderer import Renderer
 from hoi_core.store import locate
 from hoi_jobs.cli import main
@@ -211,7 +211,9 @@ def remote(request, folder):
 
 def test_brackets_in_a_folders_name_are_no_glob(remote):
     for name in ("run[1]/x/a", "run1/x/a"):
-        (remote / "runs" / name).write_text("")
+        (remote / "runs" / name).write_text(name)
+    with local_folder(remote / "runs/run[1]") as copy:
+        assert (copy / "x/a").read_text() == "run[1]/x/a"
     remove_folder(remote / "runs/run[1]/x")
     assert files_under(remote / "runs") == ["run1/x/a"]
 

@@ -89,6 +89,8 @@ class EvalSample:
 
     def frames(self, video: Video) -> Iterator[Frame]:
         size = (self.source.width, self.source.height)
+        if (video.width, video.height) == (size[0] + size[0] % 2, size[1] + size[1] % 2):  # at most padded for 4:2:0
+            return (np.ascontiguousarray(frame[: size[1], : size[0]]) for frame in video.frames())
         method = cv2.INTER_AREA if video.width > size[0] else cv2.INTER_CUBIC
         return (cv2.resize(frame, size, interpolation=method) for frame in video.frames())
 

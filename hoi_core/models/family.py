@@ -14,10 +14,11 @@ from upath import UPath
 
 from hoi_core.arrays import Frame
 from hoi_core.errors import InputError, ModelError
+from hoi_core.listing import local_folder
 from hoi_core.models.autoencoder import Autoencoder, CosineAutoencoder
 from hoi_core.models.loading import fetch
 from hoi_core.recipe import Dit, Recipe, Stage
-from hoi_core.store import local_folder, locate
+from hoi_core.store import locate
 
 # Named tensors. A DiT's conditioning has condition (B, C, T, h, w) and hole (B, M, T, h, w), where 1 = generate;
 # with an image encoder also image (B, L, D). Training adds its target, latents (B, C, T, h, w). A key frame has T = 1.
@@ -32,7 +33,6 @@ class Family(ABC):
 
     stage: ClassVar[Stage]
     transformer_name: ClassVar[str]  # its class in diffusers, which is slow to import
-    lora_loader_name: ClassVar[str]  # the class in `diffusers.loaders` that converts its LoRA files
     published: ClassVar[dict[str, Config]]  # base models' departures from the class's defaults, for planning offline
     encoder_parts: ClassVar[tuple[str, ...]]  # a checkpoint's folders that the latents depend on
     text_parts: ClassVar[tuple[str, ...]]

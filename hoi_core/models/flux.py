@@ -17,7 +17,7 @@ class Flux(Family):
     """Fill checkpoints take condition and mask (1 = generate) as channels; dev and schnell, the condition as tokens."""
 
     stage = "keyframe"
-    transformer_name, lora_loader_name = "FluxTransformer2DModel", "FluxLoraLoaderMixin"
+    transformer_name = "FluxTransformer2DModel"
     published: ClassVar[dict[str, Config]] = {
         "black-forest-labs/FLUX.1-dev": {"guidance_embeds": True},
         "black-forest-labs/FLUX.1-Fill-dev": {"guidance_embeds": True, "in_channels": 384, "out_channels": 64},

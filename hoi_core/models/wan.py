@@ -21,7 +21,7 @@ I2V = {"in_channels": 36, "image_dim": 1280}
 
 class Wan(Family):
     stage = "video"
-    transformer_name, lora_loader_name = "WanTransformer3DModel", "WanLoraLoaderMixin"
+    transformer_name = "WanTransformer3DModel"
     published: ClassVar[dict[str, Config]] = {
         "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers": I2V | {"added_kv_proj_dim": 5120},
         "weizhou03/Wan2.1-Fun-1.3B-InP-Diffusers": I2V
