@@ -7,6 +7,7 @@ import pytest
 import s3fs
 
 import support
+from client import serving
 from factories import write_photo
 from hoi_core.dataset.encoding import encoding_of
 from hoi_core.dataset.shards import Dataset
@@ -18,6 +19,7 @@ from hoi_core.preparation.items import Workspace
 from hoi_core.preparation.ledger import Ledger
 from hoi_core.studio.products import make_product
 from hoi_core.tables.sources import list_videos
+from nodes import wait_for
 from support import QUICK, as_flags, recipe_of, run_stages
 
 
@@ -90,3 +92,12 @@ def test_everything_runs_on_s3(bucket, folder):
     hoi("reenact", *files, "--model", "models:/remote@candidate")
     assert len(Video(bucket / "out.mp4")) == 12
     assert not any(folder.iterdir())
+
+
+@pytest.mark.full
+def test_a_service_that_has_lost_its_lease_stops(bucket, folder):
+    with serving(folder, "draft", "--store", bucket / "store") as (process, client):
+        assert client.get("/health").ok
+        wait_for(lambda: (bucket / "store/lease").write_text("of a successor") and process.poll() is not None)
+    assert process.returncode == 1
+    assert "another job has taken over" in (folder / "log").read_text()

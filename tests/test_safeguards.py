@@ -3,6 +3,7 @@
 import http.server
 import shutil
 import threading
+import time
 
 import pyarrow.parquet as pq
 import pytest
@@ -11,6 +12,7 @@ from PIL import Image
 from client import service
 from factories import BLUE, RECIPE, as_arguments, write_photo, write_source
 from hoi_core.catalog.folder import Folder
+from hoi_core.catalog.plan import CatalogPlan
 from hoi_core.errors import ModelError, RunFailed
 from hoi_core.inputs import preparer
 from hoi_core.lease import lease
@@ -226,3 +228,22 @@ def test_a_holder_that_has_lost_its_lease_stops_and_leaves_its_successors(remote
         with pytest.raises(RunFailed, match="another job has taken over"):
             held.check()
     assert (remote / "lease").read_text() == "of a successor"
+
+
+def test_a_catalog_that_has_lost_its_lease_prunes_nothing(root, monkeypatch, capsys):
+    monkeypatch.setattr("hoi_core.lease.BEAT_SECONDS", 0.05)
+    out, load = locate(f"memory://{root.parent.name}/out"), CatalogPlan.load_warnings
+    for name in files_under(root / "out"):
+        (out / name).write_bytes((root / "out" / name).read_bytes())
+
+    def taken_over(plan):
+        monkeypatch.setattr("hoi_core.lease.BEAT_SECONDS", 60)
+        time.sleep(0.2)  # past the last quick beat, which could overwrite the successor's
+        (out / "_catalog/lease").write_text("of a successor")
+        load(plan)
+
+    monkeypatch.setattr(CatalogPlan, "load_warnings", taken_over)
+    (root / "photos/p.png").unlink()
+    assert catalog(root, "--prune", "--out", out) == 1
+    assert "another job has taken over" in capsys.readouterr().err
+    assert (out / "a/p.mp4").exists()
