@@ -313,7 +313,7 @@ def test_a_killed_renderer_costs_another_round_in_the_same_run(on_ray, folder, b
 def test_a_pair_whose_store_keeps_failing_fails_with_that_cause(root, monkeypatch):
     monkeypatch.setattr("hoi_pipelines.executor.LONGEST_BACKOFF", 0)
     (root / "products.csv").write_text("id,image\nnew,green.png")
-    (root / "out/plain/new.mp4").mkdir()
+    (root / "out/_catalog/previews/plain/new.jpg").mkdir()
     rows = catalog(root, "draft", *NO_DINOV2)
     assert [rows[video, "new"]["status"] for video in ("cuts", "plain")] == ["done", "failed"]
     assert "Is a directory" in rows["plain", "new"]["reason"]
