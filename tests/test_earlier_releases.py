@@ -94,7 +94,7 @@ def test_a_service_keeps_its_results_and_verdicts_and_finishes_its_jobs(then, no
     mark_as_an_hour_each(stored)
 
     with serving(folder, bundle, **now) as (_, client):
-        assert client.job(done) == job
+        assert client.job(done) == job | {"warnings": []}
         assert client.get(f"/jobs/{done}/result").content == result
         assert client.post("/jobs", **request).json()["id"] == done
         finished = client.ended(unfinished)
