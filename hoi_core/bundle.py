@@ -28,7 +28,7 @@ from hoi_core.models.family import PROMPTS, Family
 from hoi_core.models.flow import Denoiser
 from hoi_core.models.loading import load_strictly
 from hoi_core.recipe import STAGES, Recipe, Stage, differences
-from hoi_core.store import cached_copy, fingerprint, home, is_file, locate, read_json, require_folder
+from hoi_core.store import cached_copy, download_files, fingerprint, home, is_file, locate, read_json, require_folder
 
 VERSION = 1
 MARKER = "bundle.json"
@@ -116,9 +116,7 @@ class Bundle:
     def _download(self, copy: Path) -> None:
         if fault := self._change_in(self.folder):
             raise self._refusal(fault)
-        for name in (MARKER, *self._file_digests):  # by name: fsspec would take `run[1]` for a glob
-            (copy / name).parent.mkdir(parents=True, exist_ok=True)
-            self.folder.fs.get_file((self.folder / name).path, str(copy / name))
+        download_files(self.folder, (MARKER, *self._file_digests), copy)
 
     def _change_in(self, copy: UPath) -> str | None:
         expected, found = self._file_digests, _sampled_digests(copy)

@@ -15,7 +15,16 @@ from typing import Any, NamedTuple
 from upath import UPath
 
 from hoi_core.errors import InputError
-from hoi_core.store import OBJECT_STORES, atomic_write, content_digest, exists, fingerprint, locate, remove_file
+from hoi_core.store import (
+    OBJECT_STORES,
+    atomic_write,
+    content_digest,
+    download_files,
+    exists,
+    fingerprint,
+    locate,
+    remove_file,
+)
 
 # Metadata that changes with a file's content. `created` is a local file's ctime, which no copy can preserve.
 MARKS = ("ETag", "etag", "generation", "LastModified", "Last-Modified", "last_modified", "mtime", "created")
@@ -61,9 +70,7 @@ def local_folder(folder: UPath) -> Iterator[Path]:
         yield folder
         return
     with tempfile.TemporaryDirectory() as copy:
-        for name in files_under(folder):
-            Path(copy, name).parent.mkdir(parents=True, exist_ok=True)
-            folder.fs.get_file((folder / name).path, str(Path(copy, name)))
+        download_files(folder, files_under(folder), Path(copy))
         yield Path(copy)
 
 

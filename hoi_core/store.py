@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -71,7 +71,7 @@ def require_file(path: UPath, what: str) -> None:
 
 
 def open_file(path: UPath, what: str) -> IO[bytes]:
-    """Opens a file to read, without asking a store if it exists: fsspec says no when the connection is down."""
+    """Opens a file to read. A store is not asked first whether it exists, which would cost another request."""
     if isinstance(path, Path):
         require_file(path, what)
     try:
@@ -157,6 +157,13 @@ def remove_file(path: UPath) -> None:
 def copy_file(source: UPath, destination: UPath) -> None:
     with source.open("rb") as reader, atomic_write(destination) as partial, partial.open("wb") as writer:
         shutil.copyfileobj(reader, writer)
+
+
+def download_files(folder: UPath, names: Iterable[str], copy: Path) -> None:
+    """Copies a folder's files to a local one, by name: fsspec's `get` would take `run[1]` for a glob."""
+    for name in names:
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+        folder.fs.get_file((folder / name).path, str(copy / name))
 
 
 def cached_copy(key: str, download: Callable[[Path], object]) -> Path:

@@ -122,17 +122,17 @@ class InputPreparer:
         self, row: VideoRow, keys: VideoKeys, video: Video, url: str | None, key: str | None, kind: MaskKind
     ) -> None:
         if url and key:
-            with self._tracking(row, keys, key):
-                if not exists(track_path(self.cache.root, key)):
+            with self._tracking(row, keys, key) as is_new:
+                if is_new:
                     masks = read_masks(locate(url), video, kind)
                     Track(key, masks, TrackMeta(fps=video.timeline.fps)).save(self.cache.root)
 
     @contextmanager
-    def _tracking(self, row: VideoRow, keys: VideoKeys, key: str) -> Iterator[None]:
-        """A block that stores the track `key`, unless it is there. If a file changes meanwhile, it is taken back."""
+    def _tracking(self, row: VideoRow, keys: VideoKeys, key: str) -> Iterator[bool]:
+        """Yields whether the block has yet to store the track `key`. If a file changes meanwhile, it is taken back."""
         is_new = not exists(path := track_path(self.cache.root, key))
         with recording_warnings(self.cache.root, key):
-            yield
+            yield is_new
         if is_new:
             try:
                 self._check_unchanged(row, keys)
