@@ -46,7 +46,10 @@ def write_video(
     """
     stamps = stamps or range(0, 40 * len(frames), 40)
     with av.open(str(path), "w", container_options=muxer or {}) as output:
-        stream = output.add_stream(codec, rate=25, options={"crf": "8"} if codec.startswith("libx26") else {})
+        options = {"crf": "8"} if codec.startswith("libx26") else {}
+        if codec == "libx265" and len(frames) < 3:
+            options["x265-params"] = "bframes=0"  # with B-frames on, so few frames get uninitialised decoding times
+        stream = output.add_stream(codec, rate=25, options=options)
         stream.height, stream.width = frames[0].shape[:2]
         stream.pix_fmt, stream.codec_context.time_base = pixel_format, MILLISECOND
         for name, value in context.items():
