@@ -16,13 +16,13 @@ FAINT = 32  # alpha up to this is dust from a background remover, which would sh
 
 
 class Product:
-    """An RGBA image trimmed to its object."""
+    """An RGBA image trimmed to its object. `doubt` rates the cut-out: 0 is sure, and above 1 it is flagged."""
 
-    def __init__(self, image: Image.Image) -> None:
+    def __init__(self, image: Image.Image, doubt: float = 0.0) -> None:
         outline = image.getchannel("A").point(lambda alpha: 255 if alpha > FAINT else 0).getbbox()
         if outline is None:
             raise InputError("the product photo is fully transparent")
-        self.image = image.crop(outline)
+        self.image, self.doubt = image.crop(outline), doubt
         self._scaled: dict[int, Image.Image] = {}
 
     @property
