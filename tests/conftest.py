@@ -62,15 +62,15 @@ def folder(tmp_path):
 
 @pytest.fixture(scope="session")
 def clips(tmp_path_factory):
-    """A table of six studio clips with masks; the last two are for validation."""
+    """A table of six studio clips with masks of the object and the hands; the last two are for validation."""
     from hoi_core.store import locate
-    from hoi_core.studio.files import write_training_clip
+    from hoi_core.studio.files import TRAINING_COLUMNS, training_row, write_training_clip
 
     root = locate(tmp_path_factory.mktemp("clips"))
-    lines = ["id,video,mask,split"]
+    lines = [f"{TRAINING_COLUMNS},split"]
     for seed in range(6):
         write_training_clip(seed, root)
-        lines.append(f"{seed:05},{seed:05}/video.mp4,{seed:05}/mask.mp4,{'train' if seed < 4 else 'validation'}")
+        lines.append(f"{training_row(seed)},{'train' if seed < 4 else 'validation'}")
     (root / "clips.csv").write_text("\n".join(lines))
     return root / "clips.csv"
 

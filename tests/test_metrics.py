@@ -1,5 +1,7 @@
 """The paper's metrics agree with other implementations, and each of ours catches the damage that it is for."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import scipy.linalg
@@ -28,7 +30,7 @@ from hoi_core.tracking.boxes import fit_boxes
 NONE = dict.fromkeys(Judges.model_fields)
 
 
-@pytest.fixture(scope="module", params=[0, 1, 4])
+@pytest.fixture(scope="module", params=[0, 8, 4])
 def swap(request):
     return StudioSwap(request.param, 16)
 
@@ -39,7 +41,8 @@ def true_frames(swap):
 
 def checked(swap, frames, dino=None):
     masks = [shot.product for shot in swap.source]
-    checker = Checker(swap.inputs(RECIPE).layout, fit_boxes(masks, FPS).cover, masks, dino)
+    layout = replace(swap.inputs(RECIPE).layout, boxes=swap.scene.boxes(swap.product))
+    checker = Checker(layout, fit_boxes(masks, FPS).cover, masks, dino)
     for index, (shot, frame) in enumerate(zip(swap.source, frames, strict=True)):
         checker.update(index, shot.frame, frame)
     checker.embed(8, frames[8])

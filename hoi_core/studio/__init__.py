@@ -1,1 +1,1 @@
-"""Rendered clips of a hand holding a product, for which the right answer to a swap is known."""
+"""Rendered clips of a presenter holding a product, for which the right answer to a swap is known."""

@@ -1,4 +1,4 @@
-"""Seeded products: cans, bottles, jars, tubes, cartons and balls, each with its own label."""
+"""Seeded things to hold: cans, bottles, jars, tubes, cartons and balls, each with its own label, and plush toys."""
 
 import colorsys
 
@@ -56,6 +56,43 @@ def make_product(seed: int, height: int = 320) -> Image.Image:
         colour[y > 0.965] = (180, 184, 190)
     shaded = colour * light[..., None] + 255 * gloss[..., None]
     return Image.fromarray(np.dstack([shaded, 255 * alpha]).clip(0, 255).astype(np.uint8))
+
+
+def make_plush(seed: int, height: int = 320) -> Image.Image:
+    """A plush toy's photo, RGBA. Its outline is soft, lopsided and has no straight side."""
+    rng = np.random.default_rng([seed, 4])
+    y, x = (np.mgrid[:height, :height].astype(np.float32) + 0.5) / height
+
+    def depth_in(cx: float, cy: float, rx: float, ry: float) -> Array:
+        """(H, W) about the distance inside an ellipse, in heights; negative outside it."""
+        depth: Array = (1 - np.hypot((x - cx) / rx, (y - cy) / ry)) * min(rx, ry)
+        return depth
+
+    def noise(cells: int) -> Array:
+        return cv2.resize(rng.standard_normal((cells, cells)).astype(np.float32), (height, height))
+
+    girth, head = rng.uniform(0.2, 0.28), 0.5 + rng.uniform(-0.04, 0.04)
+    blobs = [depth_in(0.5, 0.66, girth, 0.28), depth_in(head, 0.3, rng.uniform(0.17, 0.23), 0.18)]
+    for side in (-1, 1):
+        ear = depth_in(head + side * 0.15, rng.uniform(0.13, 0.18), 0.065, rng.uniform(0.06, 0.1))
+        arm = depth_in(0.5 + side * girth, rng.uniform(0.48, 0.62), 0.09, 0.08)
+        blobs += [ear, arm, depth_in(0.5 + side * 0.7 * girth, rng.uniform(0.85, 0.89), 0.1, 0.08)]
+    depth = np.maximum.reduce(blobs) + 0.006 * noise(9) + 0.003 * noise(60)
+
+    fur, belly, _ = _palette(rng)
+    colour = np.full((height, height, 3), fur, np.float32)
+    eyes = np.maximum(depth_in(head - 0.075, 0.26, 0.02, 0.02), depth_in(head + 0.075, 0.26, 0.02, 0.02))
+    patches = np.maximum(depth_in(0.5, 0.68, 0.6 * girth, 0.17), depth_in(head, 0.36, 0.08, 0.06))
+    for where, paint in ((patches, belly), (np.maximum(eyes, depth_in(head, 0.34, 0.03, 0.02)), (25, 20, 20))):
+        colour += (where / 0.01 + 0.5).clip(0, 1)[..., None] * (np.array(paint, np.float32) - colour)
+    light = 0.7 + 0.3 * np.sqrt((depth / 0.12).clip(0, 1)) + 0.03 * noise(80)
+    alpha = (depth / 0.025 + 0.5).clip(0, 1)
+    return Image.fromarray(np.dstack([colour * light[..., None], 255 * alpha]).clip(0, 255).astype(np.uint8))
+
+
+def make_object(seed: int, height: int = 320) -> Image.Image:
+    """What a scene's presenter holds: a plush toy for every fifth seed, else a product."""
+    return make_plush(seed, height) if seed % 5 == 4 else make_product(seed, height)
 
 
 def _palette(rng: np.random.Generator) -> tuple[Colour, Colour, Colour]:

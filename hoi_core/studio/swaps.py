@@ -22,7 +22,7 @@ from hoi_core.render.renderer import Renderer
 from hoi_core.render.tasks import WindowTask
 from hoi_core.render.worker import WindowWorker
 from hoi_core.store import locate
-from hoi_core.studio.products import make_product
+from hoi_core.studio.products import make_object, make_product
 from hoi_core.studio.scene import FPS, FilmedFrame, Scene
 from hoi_core.tracking.boxes import fit_boxes
 
@@ -34,7 +34,8 @@ class StudioSwap:
 
     def __init__(self, number: int, frames: int, width: int = 384, height: int = 288) -> None:
         self.scene = Scene(HELD_OUT + number, frames, width, height)
-        self.old, self.product, self.other = (Product(make_product(HELD_OUT + 3 * number + k)) for k in range(3))
+        self.old = Product(make_object(HELD_OUT + 3 * number))
+        self.product, self.other = (Product(make_product(HELD_OUT + 3 * number + k)) for k in (1, 2))
         self.source, self.truth = list(self.scene.film(self.old)), list(self.scene.film(self.product))
 
     def inputs(self, recipe: Recipe) -> SwapInputs:

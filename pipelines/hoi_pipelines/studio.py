@@ -3,7 +3,7 @@
 import ray
 from upath import UPath
 
-from hoi_core.studio.files import write_training_clip
+from hoi_core.studio.files import TRAINING_COLUMNS, training_row, write_training_clip
 from hoi_pipelines.cluster.session import ray_session
 
 CLIPS_PER_TASK = 10
@@ -14,7 +14,7 @@ def render_training_set(root: UPath, count: int) -> UPath:
     with ray_session():
         chunks = (range(first, min(first + CLIPS_PER_TASK, count)) for first in range(0, count, CLIPS_PER_TASK))
         ray.get([ray.remote(_render).remote(seeds, root) for seeds in chunks])
-    lines = ["id,video,mask", *(f"{seed:05},{seed:05}/video.mp4,{seed:05}/mask.mp4" for seed in range(count))]
+    lines = [TRAINING_COLUMNS, *map(training_row, range(count))]
     (root / "clips.csv").write_text("\n".join(lines) + "\n")
     return root / "clips.csv"
 
