@@ -30,7 +30,7 @@ from hoi_core.tracking.boxes import fit_boxes
 NONE = dict.fromkeys(Judges.model_fields)
 
 
-@pytest.fixture(scope="module", params=[0, 8, 4])
+@pytest.fixture(scope="module", params=[0, 11, 4])
 def swap(request):
     return StudioSwap(request.param, 16)
 
