@@ -20,7 +20,8 @@ from hoi_core.catalog.plan import CatalogPlan, Request
 from hoi_core.catalog.stages import EncodeStage, RenderItem, RenderStage
 from hoi_core.dataset.encoding import encoding_of
 from hoi_core.preparation.items import Item, Workspace
-from hoi_core.preparation.stages import CutStage, LatentStage, TrackStage
+from hoi_core.preparation.stages import CutStage, LatentStage
+from hoi_core.preparation.tracks import TrackStage
 from hoi_core.render.tasks import segments_of
 from hoi_core.stages import Counters
 from hoi_core.store import locate
@@ -82,7 +83,7 @@ def catalog(folder, bundle, out):
         spec = plan.spec(entry.pair)
         plan.preparer.prepare_video(entry.pair.video, spec.video, locate(folder / "candidates.png"))
         plan.preparer.prepare_product(entry.pair.product, spec.product)
-        (segment,) = segments_of(plan.preparer.cache.summary(spec.video).boxes)
+        (segment,) = segments_of(plan.preparer.cache.summary(spec.video).outline)
         items.append(RenderItem(name, spec, entry.origin, segment))
     command = partial(hoi, "catalog", table, photos, "--model", bundle, "--out", out, "--cache", tracks)
     return partial(plain_loop, partial(catalog_stages, bundle, locate(out)), items), command, "*/*.mp4"

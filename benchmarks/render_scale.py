@@ -44,7 +44,7 @@ def plan(folder: Path, bundle: str) -> None:
     table, photos, cache = write_table(folder / "minutes", 20, (60 * FPS, 160, 96)), folder / "photos", folder / "cache"
     inputs = InputPreparer(Tracking(), locate(cache), "cpu")
     for row in list_videos(locate(table)):
-        inputs.prepare_video(row, inputs.keys_of_video(row, with_fingers=False), locate(folder / "candidates.png"))
+        inputs.prepare_video(row, inputs.keys_of_video(row, with_hands=False), locate(folder / "candidates.png"))
     photos.mkdir(exist_ok=True)
     for number in range(500):
         if not (path := photos / f"{number:03}.png").exists():

@@ -35,7 +35,7 @@ def ratios(videos, products, folder, settings):
         summary, cells = inputs.cache.summary(keys), []
         for row in products:
             product = inputs.cache.product(inputs.keys_of_product(row))
-            layout = plan_swap(summary.boxes, product, summary.shape, recipe, row.scale, row.rotate)
+            layout = plan_swap(summary.boxes(recipe.placement), product, summary.shape, recipe)
             view = windows_of(layout.appearances[0][: recipe.views.window], layout.holes, recipe.views)[-1].view
             density = min(summary.shape[:2]) / view.pixel[0]
             cell = f"{flops(whole_frame(summary.shape)) / flops(view.size):.1f} ({view.size[0]}x{view.size[1]}"

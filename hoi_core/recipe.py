@@ -8,7 +8,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, field_v
 from ruamel.yaml import YAML, YAMLError
 from upath import UPath
 
-from hoi_core.effects import Affects, Section
+from hoi_core.effects import Affects, Legacy, Section
 from hoi_core.errors import InputError, explain
 from hoi_core.store import exists, locate, require_file
 
@@ -50,6 +50,14 @@ class Paste(Section):
 class Placement(Section):
     turn: bool = True
     size: Literal["area", "hole"] = "area"
+    rigid: Annotated[bool, Legacy(False)] = True
+    grip: Annotated[bool, Legacy(False)] = True
+    avoid_mouth: Annotated[bool, Legacy(False)] = True
+
+    @property
+    def uses_hands(self) -> bool:
+        """Whether it needs the hands' masks. The rigid pose is measured along with them."""
+        return self.rigid or self.grip
 
 
 class Views(Section):
@@ -81,6 +89,7 @@ class Clips(Section):
 
     longest: PositiveFloat = 20
     least_area: Share = 0.001
+    keep_doubtful: Annotated[bool, Legacy(True)] = False
     drop_duplicates: Annotated[bool, Affects.NOTHING] = True
 
 
@@ -305,6 +314,11 @@ class Recipe(Section):
     def from_stored(cls, fields: Mapping[str, Any]) -> Self:
         """The recipe of a dataset, run or bundle. A field that it lacks means the behaviour that it was made with."""
         return cls.model_validate(cls.with_legacy(fields, fields))
+
+    @property
+    def uses_hands(self) -> bool:
+        """Whether its layout needs the hands' masks."""
+        return self.placement.uses_hands
 
     def dump_stage(self, stage: Stage, effects: Affects) -> dict[str, Any]:
         """Like `dump`, without the other stage's section."""

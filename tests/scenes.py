@@ -32,11 +32,13 @@ def write_masks(path, masks):
 
 def write_row(folder, name, frames, masks, **cells):
     video, mask = write_video(folder / f"{name}.mp4", frames), write_masks(folder / f"{name}.mask.mkv", masks)
-    return VideoRow(id=name, video=str(video), mask=str(mask), **cells)
+    no_hands = write_masks(folder / f"{name}.fingers.mkv", np.zeros(np.shape(frames)[:3], bool))
+    return VideoRow(id=name, video=str(video), mask=str(mask), fingers=str(no_hands), **cells)
 
 
 def write_table(path, rows):
-    path.write_text("\n".join(["id,video,mask", *(f"{row.id},{row.video},{row.mask or ''}" for row in rows)]))
+    lines = (f"{row.id},{row.video},{row.mask or ''},{row.fingers or ''}" for row in rows)
+    path.write_text("\n".join(["id,video,mask,fingers", *lines]))
     return path
 
 

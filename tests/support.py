@@ -15,7 +15,8 @@ from hoi_core.dataset.shards import Dataset
 from hoi_core.layout.geometry import rotate_points
 from hoi_core.preparation.items import Item, Workspace, has_all_parts, rejoined
 from hoi_core.preparation.selection import select
-from hoi_core.preparation.stages import CutStage, LatentStage, TrackStage
+from hoi_core.preparation.stages import CutStage, LatentStage
+from hoi_core.preparation.tracks import TrackStage
 from hoi_core.recipe import STAGES
 from hoi_core.tables.sources import list_videos
 from hoi_jobs import api

@@ -231,9 +231,9 @@ def test_another_model_makes_results_stale_and_redoes_them_only_when_asked(root,
     assert rewritten(root / "out", before) == {"cuts/00123.mp4"}
 
 
-def test_masks_that_the_dits_never_read_and_a_file_managers_droppings_change_nothing(root, bundle, dry_run):
+def test_other_hands_change_a_result_and_a_file_managers_droppings_do_not(root, bundle, dry_run):
     write_source(root / "other", "b", 6)["mask"].rename(root / "b.fingers.mkv")
-    assert "0 changed, 0 stale, 4 current" in dry_run(root, bundle)
+    assert "2 changed, 0 stale, 2 current" in dry_run(root, bundle)
     before = masks_digest(write_photo(root / "masks/0.png").parent)
     (root / "masks/.DS_Store").write_text("x")
     assert masks_digest(root / "masks") == before

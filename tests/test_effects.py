@@ -8,10 +8,11 @@ from hoi_core.dataset.encoding import encoding_of
 from hoi_core.effects import VERSION_1_FIELDS, Affects, Legacy, marker_of, section_of
 from hoi_core.recipe import Hole, Recipe, Vace, differences
 from hoi_core.store import fingerprint
+from hoi_jobs.resolve import open_recipe
 from support import recipe_of
 from test_stored_keys import GOLDEN, digests_of
 
-STORED = recipe_of("small").dump()
+STORED = open_recipe("small", stored={"seed": 0}).dump()  # as the first release stored it
 
 
 class LaterHole(Hole):
@@ -62,7 +63,8 @@ def test_a_named_recipe_takes_new_defaults_only_where_nothing_was_stored(folder)
     named = STORED | {"hole": {"fill": "smooth"}}
     assert digests_of(later(named, STORED), folder) == GOLDEN["small"]
 
-    fresh = LaterRecipe.model_validate(named)
+    fresh = later(named | {"hole": named["hole"] | {"margin": 0.01, "tight": True}}, STORED)
+    assert LaterRecipe.model_validate(named).hole.tight
     assert differences(encoding_of(later(named, STORED)), encoding_of(fresh)) == [
         "hole.margin is 0.01, not 0.03",
         "hole.tight is True, not None",

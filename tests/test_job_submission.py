@@ -155,7 +155,9 @@ def test_the_rayservices_config_serves_a_bundle_that_only_mlflow_can_hand_out(no
     assert Client("http://127.0.0.1:8000").get("/jobs").status_code == 401
     client = Client("http://127.0.0.1:8000", os.environ["HOI_TOKEN"])
     clip = clips.parent / "00005"
-    uploads = client.upload(video=clip / "video.mp4", mask=clip / "mask.mp4", product=folder / "tea.png")
+    uploads = client.upload(
+        video=clip / "video.mp4", mask=clip / "mask.mp4", fingers=clip / "fingers.mp4", product=folder / "tea.png"
+    )
     assert client.ended(client.submit(**uploads))["status"] == "done"
     assert (
         "another service is using" in hoi("serve", "--model", "draft", "--store", bucket / "service", status=2).stderr

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from hoi_core.layout.adjustment import Adjustment
 from hoi_core.layout.hole import anchor_colour, paste_back
 from hoi_core.layout.placement import plan_swap
 from hoi_core.layout.product import Product
@@ -28,7 +29,7 @@ recipes = st.sampled_from([OURS, PAPERS])
 
 def layout_of(masks, product, recipe, **placement):
     track = fit_boxes(masks, fps=30)
-    return plan_swap(track, product, SHAPE, recipe, **placement)
+    return plan_swap(track, product, SHAPE, recipe, Adjustment(**placement))
 
 
 @given(st.lists(boxes, min_size=1, max_size=5), products, recipes, st.floats(0.3, 2), st.floats(-180, 180))
@@ -50,7 +51,7 @@ def test_the_papers_ellipse_has_the_products_aspect_ratio(box, product, rotate):
 @given(boxes, products, st.floats(0.3, 2))
 def test_the_product_keeps_its_shape_and_takes_the_old_area(box, product, scale):
     track = fit_boxes([box_mask(box, SHAPE)], fps=30)
-    (placed,) = plan_swap(track, product, SHAPE, OURS, scale).boxes
+    (placed,) = plan_swap(track, product, SHAPE, OURS, Adjustment(scale=scale)).boxes
     assert placed[2] / placed[3] == pytest.approx(product.aspect)
     assert placed[2] * placed[3] == pytest.approx(track.smoothed[0, 2] * track.smoothed[0, 3] * scale**2)
 

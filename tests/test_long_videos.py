@@ -19,6 +19,7 @@ from hoi_core.render.renderer import Renderer
 from hoi_core.render.worker import WindowWorker
 from hoi_core.studio.swaps import render_frames
 from hoi_core.tracking.boxes import fit_boxes
+from hoi_core.tracking.motion import texture_motion
 from hoi_jobs.cli import main
 from scenes import joined, square_shot, write_masks
 from videos import noisy, numbered, numbers_of, sound_packets, times_of, write_video
@@ -75,9 +76,14 @@ def test_windows_and_chunks_give_the_pixels_of_one_pass_across_cuts_and_absences
 
     video, masks = Video(source["video"]), joined(square_shot(0, 20), square_shot(1, 14))[1]
     masks[absent] = False
-    boxes, product = fit_boxes(masks, 25, [20]), Product(read_photo(folder / "photo.png"))
+    boxes, product = (
+        fit_boxes(masks, 25, [20], texture_motion(video.frames(), masks)),
+        Product(read_photo(folder / "photo.png")),
+    )
     inputs = SwapInputs(
-        lambda span: video.frames(span=span), boxes, plan_swap(boxes, product, (48, 64), RECIPE, old=masks)
+        lambda span: video.frames(span=span),
+        boxes,
+        plan_swap(boxes, product, (48, 64), RECIPE, old=masks, hands=masks & False),
     )
     in_one_piece = Renderer.of("", build_recipe(RECIPE.dump(), ["rendering.chunk=99"]), Bundle.open(bundle))
     in_chunks = [frame for start in sorted(chunks) for frame in chunks[start]]

@@ -89,6 +89,7 @@ def test_everything_runs_on_s3(bucket, folder):
 
     clip = bucket / "clips" / "00005"
     files = [clip / "video.mp4", bucket / "product.png", "--mask", clip / "mask.mp4", "--out", bucket / "out.mp4"]
+    files += ["--fingers", clip / "fingers.mp4"]
     hoi("reenact", *files, "--model", "models:/remote@candidate")
     assert len(Video(bucket / "out.mp4")) == 12
     assert not any(folder.iterdir())

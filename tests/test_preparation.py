@@ -24,7 +24,8 @@ from hoi_core.preparation.filters import usable_runs
 from hoi_core.preparation.items import Item, Part, Problem, Workspace
 from hoi_core.preparation.ledger import Ledger
 from hoi_core.preparation.selection import assign_splits, check_splits, select
-from hoi_core.preparation.stages import CutStage, TrackStage
+from hoi_core.preparation.stages import CutStage
+from hoi_core.preparation.tracks import TrackStage
 from hoi_core.reports.dataset_page import write_dataset_page
 from hoi_core.store import content_digest
 from hoi_core.tables.rows import VideoRow

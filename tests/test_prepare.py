@@ -239,7 +239,8 @@ def test_one_video_is_not_kept_in_two_splits(prepare, folder, second):
     write_row(folder, "a", *square_shot(0, 20))
     (folder / "a.mp4").copy(folder / "copy.mp4")
     (folder / "clips.csv").write_text(
-        f"id,video,mask,end,split\na,a.mp4,a.mask.mkv,,train\nb,{second},a.mask.mkv,0.3,test"
+        "id,video,mask,fingers,end,split\na,a.mp4,a.mask.mkv,a.fingers.mkv,,train\n"
+        f"b,{second},a.mask.mkv,a.fingers.mkv,0.3,test"
     )
     assert "in both the train and the test split, as a and b" in prepare(folder / "clips.csv", status=2)
 

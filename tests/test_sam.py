@@ -15,6 +15,7 @@ from hoi_core.studio.swaps import StudioSwap
 from hoi_core.tracking.cutout import cut_out
 from hoi_core.tracking.sam import bounding_rect
 from hoi_core.tracking.target import Target
+from hoi_core.tracking.track import Track
 from hoi_core.tracking.tracker import Tracker
 
 pytestmark = pytest.mark.slow
@@ -42,7 +43,8 @@ def test_a_box_in_the_middle_of_a_clip_is_followed_both_ways_once(tracker, filme
     track = tracker.track(video, target)
     assert min(overlap(mask, shot.product) for mask, shot in zip(track.masks, shots, strict=True)) > 0.85
 
-    fingers = tracker.fingers(video, track)
+    tracker.follow_hands(video, track)
+    fingers = Track.load(tracker.cache, tracker.hands_key(track.key)).masks
     for found, shot in zip(fingers, shots, strict=True):
         assert (found & shot.fingers).sum() > 0.3 * shot.fingers.sum()
         assert (found & shot.product).sum() < 0.05 * shot.product.sum()

@@ -124,8 +124,8 @@ def test_a_catalog_with_prune(outages, folder, sample):
 def test_prepare(outages, folder, sample):
     for name in "ab":
         write_row(folder, name, *square_shot(ord(name)))
-    masks = {name: next(path.name for path in folder.glob(f"{name}.*") if path.suffix != ".mp4") for name in "ab"}
-    (folder / "clips.csv").write_text("id,video,mask\n" + "".join(f"{n},{n}.mp4,{masks[n]}\n" for n in "ab"))
+    lines = "".join(f"{name},{name}.mp4,{name}.mask.mkv,{name}.fingers.mkv\n" for name in "ab")
+    (folder / "clips.csv").write_text("id,video,mask,fingers\n" + lines)
     root, expected = uploaded(folder), []
 
     def job():

@@ -6,6 +6,7 @@ import torch
 from hoi_core.bundle import Bundle
 from hoi_core.dataset.encoding import encoding_of
 from hoi_core.inputs.cache import ProductKeys, VideoKeys
+from hoi_core.layout.adjustment import Adjustment
 from hoi_core.recipe import STAGES
 from hoi_core.render.plan import RenderSpec
 from hoi_core.render.renderer import Renderer
@@ -13,6 +14,7 @@ from hoi_core.store import fingerprint, seed_from
 from hoi_core.tables.rows import VideoRow
 from hoi_core.tracking.target import Target
 from hoi_core.tracking.tracker import Tracker
+from hoi_jobs.resolve import open_recipe
 from support import recipe_of
 
 EVERY_SECTION_CHANGED = [
@@ -70,7 +72,7 @@ def digests_of(recipe, folder):
 
 @pytest.mark.parametrize(("name", "overrides"), [("small", []), ("changed", EVERY_SECTION_CHANGED)])
 def test_encodings_and_model_digests(folder, name, overrides):
-    assert digests_of(recipe_of("small", *overrides), folder) == GOLDEN[name]
+    assert digests_of(open_recipe("small", overrides, stored={"seed": 0}), folder) == GOLDEN[name]
 
 
 @pytest.mark.parametrize(
@@ -85,13 +87,20 @@ def test_encodings_and_model_digests(folder, name, overrides):
 def test_track_keys(folder, prompt, key):
     tracker = Tracker(recipe_of("small").tracking, folder, torch.device("cpu"))
     assert tracker.key("0" * 64, 0, None, Target.of(VideoRow(id="", video="v.mp4", **prompt))) == key
-    assert tracker.fingers_key("track") == "bbf83d4fb7d752b234a1d3fe"
 
 
 def test_the_work_key_and_a_windows_seed():
     video = VideoKeys(url="u", start=0, end=None, content="c", identity="i", index="x", track="t")
     product = ProductKeys(content="p", identity="q", cutout="r")
     places = {"cache": "c", "work": "w"}
-    spec = RenderSpec(video=video, product=product, scale=1, rotate=0, seed=7, renderer="dits", model="m", **places)
+    spec = RenderSpec(
+        video=video,
+        product=product,
+        adjustment=Adjustment(scale=1, rotate=0),
+        seed=7,
+        renderer="dits",
+        model="m",
+        **places,
+    )
     assert spec.key == "059c9bcf7dc0cc970ad1b2ee"
     assert seed_from(7, "video", 4) == 206888648690212620

@@ -25,7 +25,7 @@ def test_it_is_shown_the_photo_and_grey_for_the_old_object(folder, flags, monkey
     monkeypatch.setattr(
         diffusers.WanVACEPipeline, "__call__", lambda p, **given: calls.append(given) or call(p, **given)
     )
-    inputs = [row.video, str(write_photo(folder / "photo.png")), "--mask", row.mask]
+    inputs = [row.video, str(write_photo(folder / "photo.png")), "--mask", row.mask, "--fingers", row.fingers]
     assert main(["reenact", *inputs, "--out", str(folder / "out.mp4"), *flags]) == 0
 
     first, second = calls
@@ -55,7 +55,16 @@ def test_a_catalog_estimates_its_hours(folder, flags, capsys):
 
 def test_missing_weights_are_an_error_and_no_draft(folder, flags, capsys):
     row = write_row(folder, "in", *square_shot(0, 2))
-    inputs = [row.video, str(write_photo(folder / "photo.png")), "--mask", row.mask, "--out", str(folder / "out.mp4")]
+    inputs = [
+        row.video,
+        str(write_photo(folder / "photo.png")),
+        "--mask",
+        row.mask,
+        "--fingers",
+        row.fingers,
+        "--out",
+        str(folder / "out.mp4"),
+    ]
     assert main(["reenact", *inputs, *flags, "--set", f"vace.base.model={folder}"]) == 2
     assert "has no transformer/ folder" in capsys.readouterr().err
     assert not (folder / "out.mp4").exists()

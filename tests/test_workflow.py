@@ -62,6 +62,8 @@ def reenacted(clips, model, folder, *flags):
         folder / "product.png",
         "--mask",
         clip / "mask.mp4",
+        "--fingers",
+        clip / "fingers.mp4",
         "--model",
         model,
         "--out",

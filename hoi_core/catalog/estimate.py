@@ -12,6 +12,7 @@ from hoi_core.catalog.plan import CatalogPlan, Entry, Request
 from hoi_core.catalog.prune import too_many, unreadable_input
 from hoi_core.errors import MOST_REASONS_PRINTED, InputError, UnreadableFile
 from hoi_core.inputs.cache import TrackSummary
+from hoi_core.layout.adjustment import Adjustment
 from hoi_core.layout.hole import plan_holes
 from hoi_core.layout.placement import place
 from hoi_core.layout.view import chain_windows, plan_buckets
@@ -37,9 +38,9 @@ class SwapCost:
             self._tokens[stage] = {bucket: generator.tokens(bucket) for bucket in self._recipe.views.buckets}
             self._curves[stage] = np.polyfit([*map(generator.tokens, TRACED)], [*map(generator.flops, TRACED)], 2)
 
-    def of_swap(self, summary: TrackSummary, aspect: float, scale: float, rotate: float) -> float:
-        boxes, views, total = summary.boxes, self._recipe.views, 0.0
-        placed = place(boxes.smoothed, aspect, self._recipe, scale, rotate)
+    def of_swap(self, summary: TrackSummary, aspect: float, adjustment: Adjustment) -> float:
+        boxes, views, total = summary.boxes(self._recipe.placement), self._recipe.views, 0.0
+        placed = place(boxes, summary.faces, aspect, self._recipe, adjustment)
         bounds = plan_holes(boxes.cover, placed, summary.shape, self._recipe.hole).bounds
         for frames in boxes.appearances:
             windows = chain_windows(frames, views.window)
@@ -87,7 +88,7 @@ class CatalogEstimate:
     def flops(self, pair: Pair) -> float:
         if not self._plan.renderer.denoises:
             return 0
-        return self._of_shape(pair.video.id, self._aspect(pair.product.id), pair.product.scale, pair.product.rotate)
+        return self._of_shape(pair.video.id, self._aspect(pair.product.id), Adjustment.of(pair.video, pair.product))
 
     def hours(self, entries: list[Entry]) -> float:
         return sum(self.flops(entry.pair) for entry in entries) / self._rate / 3600
@@ -105,15 +106,21 @@ class CatalogEstimate:
     def _flops(self) -> SwapCost:
         return SwapCost(self._plan.renderer)
 
-    def _flops_of_shape(self, video_id: str, aspect: float, scale: float, rotate: float) -> float:
+    def _flops_of_shape(self, video_id: str, aspect: float, adjustment: Adjustment) -> float:
         found = self._summary(video_id)
-        return self._flops.of_swap(found, aspect, scale, rotate) if isinstance(found, TrackSummary) else found
+        if not isinstance(found, TrackSummary):
+            return found
+        try:
+            return self._flops.of_swap(found, aspect, adjustment)
+        except InputError:  # a height with nothing to go by, unless hands are yet to be tracked
+            return self._flops.at_most(len(found.faces))
 
     def _find_summary(self, video_id: str) -> TrackSummary | float:
         """The video's track; without one, the most FLOPs that it could take."""
         row, keys, inputs = self._plan.videos[video_id], self._plan.video_keys[video_id], self._plan.preparer
-        if exists(inputs.cache.summary_path(keys)):
-            return inputs.cache.summary(keys)
+        for known in (keys, keys.model_copy(update={"fingers": None})):
+            if exists(inputs.cache.summary_path(known)):
+                return inputs.cache.summary(known)
         if exists(track_path(inputs.cache.root, keys.track)):
             return TrackSummary.of(Track.load(inputs.cache.root, keys.track))
         try:

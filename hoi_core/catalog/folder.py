@@ -30,7 +30,7 @@ class Provenance(BaseModel):
     seed: int
     model: str
     model_digest: str
-    fingers_hash: str | None = None  # of the masks that were given for a draft
+    fingers_hash: str | None = None  # of the hands' masks, if they were given and used
     flops: float = 0  # as estimated, so that later estimates can go by measured time
 
 

@@ -12,6 +12,7 @@ from hoi_core.catalog.folder import Failure, Folder, Provenance, Record
 from hoi_core.errors import InputError, is_systemic, reading_input, reason_of
 from hoi_core.inputs.cache import ProductKeys, VideoKeys
 from hoi_core.inputs.preparer import InputPreparer
+from hoi_core.layout.adjustment import Adjustment
 from hoi_core.render.plan import RenderSpec
 from hoi_core.render.renderer import Renderer
 from hoi_core.store import fingerprint
@@ -58,7 +59,7 @@ class CatalogPlan:
         self.rendered: list[str] = []  # by this run
         self.videos, self.products = {p.video.id: p.video for p in pairs}, {p.product.id: p.product for p in pairs}
         self.video_keys, self._unread_videos = _keys_of(
-            self.videos, lambda row: self.preparer.keys_of_video(row, renderer.needs_fingers, request.frames)
+            self.videos, lambda row: self.preparer.keys_of_video(row, renderer.needs_hands, request.frames)
         )
         self.product_keys, self._unread_products = _keys_of(self.products, self.preparer.keys_of_product)
         self._records, self._sizes, self._failures = folder.records(), folder.sizes(), folder.failures()
@@ -77,7 +78,8 @@ class CatalogPlan:
 
     def spec(self, pair: Pair) -> RenderSpec:
         keys, work = (self.video_keys[pair.video.id], self.product_keys[pair.product.id]), self.folder.work(pair.name)
-        return RenderSpec.of(self.renderer, keys, pair.product, pair.seed, self.preparer.cache.root, work)
+        adjustment = Adjustment.of(pair.video, pair.product)
+        return RenderSpec.of(self.renderer, keys, adjustment, pair.seed, self.preparer.cache.root, work)
 
     def settle(self, name: str, record: Record | None, reason: str | None) -> None:
         """Notes how a pair ended: with a result, with a reason for its failure, or still pending."""
@@ -108,11 +110,11 @@ class CatalogPlan:
         video, product = self.video_keys.get(pair.video.id), self.product_keys.get(pair.product.id)
         if not video or not product:
             return None
-        row = pair.product
+        adjustment = Adjustment.of(pair.video, pair.product)
         return Provenance(
             video_id=pair.video.id,
             product_id=pair.product.id,
-            inputs_hash=fingerprint(video.identity, product.identity, row.scale, row.rotate, pair.seed),
+            inputs_hash=fingerprint(video.identity, product.identity, *adjustment.hashed, pair.seed),
             video_sha256=video.content,
             image_sha256=product.content,
             seed=pair.seed,

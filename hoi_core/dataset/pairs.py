@@ -9,7 +9,7 @@ from PIL import Image, ImageFilter
 from hoi_core.arrays import Array, Boxes, Frame
 from hoi_core.layout.geometry import BoxTrack, resized
 from hoi_core.layout.hole import Keep, plan_holes
-from hoi_core.layout.placement import Layout, place, with_aspect
+from hoi_core.layout.placement import Layout, centred_boxes, with_aspect
 from hoi_core.layout.product import Product
 from hoi_core.layout.view import View, plan_views
 from hoi_core.models.conditioning import Conditioner, Window
@@ -90,7 +90,7 @@ def _jittered_boxes(
 ) -> Boxes:
     scale = 1 + recipe.pairs.scale_jitter * rng.uniform(-1, 1)
     decoy = with_aspect(clip.boxes.smoothed, decoy_aspect)
-    boxes = place(decoy, product.aspect, recipe, rotate=recipe.pairs.angle_jitter * rng.uniform(-1, 1))
+    boxes = centred_boxes(decoy, product.aspect, recipe, rotate=recipe.pairs.angle_jitter * rng.uniform(-1, 1))
     return resized(boxes, boxes[:, 2:4] * scale)
 
 

@@ -15,7 +15,9 @@ from hoi_core.arrays import Array, Frame, Mask, MaskSequence
 from hoi_core.errors import InputError
 from hoi_core.evaluation.cases import PROTOCOL_FRAMES, Case
 from hoi_core.inputs.cache import InputCache, ProductKeys, VideoKeys
-from hoi_core.layout.placement import plan_swap
+from hoi_core.layout.adjustment import Adjustment
+from hoi_core.layout.hole import Keep
+from hoi_core.layout.placement import Layout, plan_swap
 from hoi_core.layout.view import View
 from hoi_core.media.masks import read_masks
 from hoi_core.media.video import Video
@@ -36,21 +38,26 @@ from hoi_core.store import atomic_write, locate
 MOST_STRETCH = 1.1  # 1280x720 comes back from Wan as 832x480
 VERSION = 1  # part of each card's name, so that a changed metric is measured anew
 CLOSE_LOOKS = 5
+# Every method is measured in this one wide hole, whatever its own, so that all are measured on the same pixels.
+SCORED_HOLE = Hole(kind="union", keep_faces=False)
+SCORED_PLACEMENT = Placement(rigid=False, grip=False, avoid_mouth=False)
 
 
 class EvalSample:
     """One case's source, track and truth."""
 
     def __init__(self, case: Case, video: VideoKeys, product: ProductKeys, recipe: Recipe, cache: UPath) -> None:
-        prepared, row = InputCache(cache), case.pair.product
-        self.case, self.boxes = case, prepared.summary(video).boxes
+        prepared, self.case, self._recipe = InputCache(cache), case, recipe
+        self._track, self._product = prepared.summary(video), prepared.product(product)
+        self.boxes, self.adjustment = self._track.outline, Adjustment.of(case.pair.video, case.pair.product)
         if not self.boxes.appearances:
             raise InputError(f"the object is on none of the first {len(self.boxes.smoothed)} frames of {video.url}")
         self.source, self.old_masks = prepared.video(video), prepared.masks(video.track)
-        # The default layout, whatever the model's, so that every method is measured on the same pixels.
-        standard = recipe.model_copy(update={"hole": Hole(), "placement": Placement()})
-        shape = (self.source.height, self.source.width)
-        self.layout = plan_swap(self.boxes, prepared.product(product), shape, standard, row.scale, row.rotate)
+        self.layout = self.layout_with(SCORED_PLACEMENT)
+
+    def layout_with(self, placement: Placement) -> Layout:
+        track, recipe = self._track, self._recipe.model_copy(update={"hole": SCORED_HOLE, "placement": placement})
+        return plan_swap(track.boxes(placement), self._product, track.shape, recipe, self.adjustment, Keep(track.faces))
 
     def __len__(self) -> int:
         return len(self.source)
@@ -128,10 +135,13 @@ def features_of(frames: Iterable[Frame], extractors: FeatureExtractors, names: t
 
 
 def score_video(
-    sample: EvalSample, frames: Callable[[], Iterable[Frame]], extractors: FeatureExtractors
+    sample: EvalSample, frames: Callable[[], Iterable[Frame]], extractors: FeatureExtractors, placement: Placement
 ) -> VideoMetrics:
-    """Computes every metric: the paper's on the first 81 frames, and ours on all."""
-    checker, ssim = Checker(sample.layout, sample.boxes.cover, sample.old_masks, extractors.dinov2), RunningMean()
+    """Computes every metric: the paper's on the first 81 frames, and ours on all. `placement` is the method's."""
+    checker, ssim = (
+        Checker(sample.layout_with(placement), sample.boxes.cover, sample.old_masks, extractors.dinov2),
+        RunningMean(),
+    )
     errors: dict[str, RunningMean] = defaultdict(RunningMean)
     smoothness = {"smoothness_dis": Smoothness(interpolate_by_flow)}
     smoothness |= {"motion_smoothness": Smoothness(extractors.amt)} if extractors.amt else {}

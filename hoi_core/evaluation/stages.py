@@ -16,7 +16,7 @@ from hoi_core.inputs.preparer import InputPreparer
 from hoi_core.inputs.stage import InputItem, InputStage
 from hoi_core.media.masks import masks_digest
 from hoi_core.metrics.extractors import FeatureExtractors
-from hoi_core.recipe import Recipe
+from hoi_core.recipe import Placement, Recipe
 from hoi_core.reports.pictures import write_comparison
 from hoi_core.stages import WorkItem
 from hoi_core.store import atomic_write, content_digest, fingerprint, is_file, locate
@@ -35,8 +35,9 @@ class EvalInputStage:
     """Cuts out a product, or tracks a clip and takes its signatures, unless it is one of the `trained_on` videos."""
 
     def __init__(self, recipe: Recipe, cache: UPath, out: UPath, trained_on: frozenset[str], device: str) -> None:
-        self._stage = InputStage(recipe.tracking, cache, out / STATE / "candidates", device)
+        self._stage = InputStage(recipe, cache, out / STATE / "candidates", device)
         self._inputs, self._trained_on = InputPreparer(recipe.tracking, cache), trained_on
+        self._with_hands = recipe.placement.uses_hands
 
     def __call__(self, item: EvalInputItem) -> Iterator[EvalInputItem]:
         if not (self._trained_on and isinstance(item.row, VideoRow)):
@@ -44,7 +45,7 @@ class EvalInputStage:
             yield item
             return
         with reading_input():
-            keys, cache = self._inputs.keys_of_video(item.row, False), self._inputs.cache
+            keys, cache = self._inputs.keys_of_video(item.row, self._with_hands), self._inputs.cache
         if keys.content in self._trained_on:
             yield replace(item, source=keys.content)
             return
@@ -63,6 +64,7 @@ class ScoreItem(WorkItem):
 
     case: Case
     videos: dict[str, str]
+    placements: dict[str, Placement]  # where each method was asked to put the product
     cards: dict[str, UPath] = field(default_factory=dict)  # the stored metrics of those, and of `truth`
     errors: dict[str, str] = field(default_factory=dict)  # why a video has none
     missing: dict[str, str] = field(default_factory=dict)  # why a feature extractor did not load
@@ -88,12 +90,13 @@ class ScoreStage:
     def __call__(self, item: ScoreItem) -> Iterator[ScoreItem]:
         case, inputs, extractors = item.case, self._inputs, self._extractors
         with reading_input():
-            video = inputs.keys_of_video(case.pair.video, False, self._frames)
+            with_hands = any(placement.uses_hands for placement in item.placements.values())
+            video = inputs.keys_of_video(case.pair.video, with_hands, self._frames)
             product = inputs.keys_of_product(case.pair.product)
             truths = [masks_digest(locate(url)) for url in (case.truth.files if case.truth else ())]
         sample = EvalSample(case, video, product, self._recipe, inputs.cache.root)
         judges = self._recipe.judges.model_dump(exclude=set(extractors.missing))
-        placing = (video.track, video.identity, product.cutout, case.pair.product.scale, case.pair.product.rotate)
+        placing = (video.track, video.identity, product.cutout, *sample.adjustment.hashed)
         setting = fingerprint(VERSION, version("idit-hoi"), case.task, placing, truths, judges)
 
         cards, errors, opened = {}, {}, {}
@@ -105,13 +108,16 @@ class ScoreStage:
         for role, url in item.videos.items():
             try:
                 with reading_input():
-                    path = self._out / STATE / "cards" / f"{fingerprint(setting, content_digest(locate(url)))}.npz"
+                    name = fingerprint(
+                        setting, content_digest(locate(url)), item.placements[role].dump(), video.fingers
+                    )
+                    path = self._out / STATE / "cards" / f"{name}.npz"
                     opened[role] = sample.open(url, "result")
             except InputError as error:
                 errors[role] = str(error)
                 continue
             if not is_file(path):
-                score_video(sample, partial(sample.frames, opened[role]), extractors).save(path)
+                score_video(sample, partial(sample.frames, opened[role]), extractors, item.placements[role]).save(path)
             cards[role] = path
 
         comparison = f"{STATE}/comparisons/{fingerprint({role: path.name for role, path in cards.items()})}"

@@ -1,6 +1,6 @@
 """The cache of what is worked out once for a video and once for a product, whatever they are paired with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,16 @@ from hoi_core.input_warnings import stored_warnings
 from hoi_core.layout.geometry import BoxTrack
 from hoi_core.layout.product import Product
 from hoi_core.media.video import FrameIndex, Video
-from hoi_core.store import atomic_write, check_version, locate
+from hoi_core.recipe import Placement
+from hoi_core.store import atomic_write, check_version, fingerprint, locate
+from hoi_core.tracking.boxes import fit_boxes
+from hoi_core.tracking.grip import with_grips
+from hoi_core.tracking.motion import texture_motion
 from hoi_core.tracking.track import StoredMasks, Track
 
 VERSION = 1
 INDEX_ARRAYS = ("stamps", "last_duration", "key_frames")  # the stored names of `FrameIndex`'s fields
+BOX_ARRAYS = ("steady", "cover", "clearness")  # and of `BoxTrack`'s
 
 
 class VideoKeys(BaseModel):
@@ -32,7 +37,7 @@ class VideoKeys(BaseModel):
     identity: str  # that, with the range, the prompt and the masks but for `fingers`; no setting of ours
     index: str
     track: str
-    fingers: str | None = None
+    fingers: str | None = None  # the hands' track, given or found
     keep: str | None = None
     limit: int | None = None  # only so many frames are rendered; the whole range is tracked
 
@@ -49,13 +54,28 @@ class ProductKeys(BaseModel):
 class TrackSummary:
     """A track without its masks: enough to lay out any product, and read in milliseconds."""
 
-    boxes: BoxTrack
+    outline: BoxTrack
     faces: Array  # (N, F, 4)
     shape: tuple[int, ...]  # of the frames
+    rigid: BoxTrack | None = None  # if the hands were tracked
 
     @classmethod
     def of(cls, track: Track) -> "TrackSummary":
         return cls(track.boxes, track.faces, track.masks[0].shape)
+
+    @classmethod
+    def with_hands(cls, track: Track, hands: Track, video: Video) -> "TrackSummary":
+        fps, shape = track.notes.fps, (video.height, video.width)
+        rigid = fit_boxes(track.masks, fps, track.notes.cuts, texture_motion(video.frames(), track.masks))
+        hand_sides = np.full(len(video), np.nan)
+        for seen in hands.notes.hands or ():
+            hand_sides[seen.frame] = np.fmax(hand_sides[seen.frame], seen.side)  # the smaller is partly hidden
+        rigid = with_grips(replace(rigid, hand_sides=hand_sides), track.masks, hands.masks, fps)
+        outline = replace(track.boxes, grips=rigid.grips, hand_sides=rigid.hand_sides)
+        return cls(outline, track.faces_with(hands), shape, rigid)
+
+    def boxes(self, settings: Placement) -> BoxTrack:
+        return self.rigid if settings.rigid and self.rigid else self.outline
 
 
 @dataclass(frozen=True)
@@ -68,7 +88,7 @@ class InputCache:
         return self.root / "indices" / f"{keys.index}.npz"
 
     def summary_path(self, keys: VideoKeys) -> UPath:
-        return self.root / "surveys" / f"{keys.track}.npz"
+        return self.root / "surveys" / f"{fingerprint(keys.track, keys.fingers) if keys.fingers else keys.track}.npz"
 
     def cutout_path(self, keys: ProductKeys) -> UPath:
         return self.root / "products" / f"{keys.cutout}.png"
@@ -90,9 +110,17 @@ class InputCache:
 
     def summary(self, keys: VideoKeys) -> TrackSummary:
         stored = _load(self.summary_path(keys))
-        boxes, cover, visibility, faces = (stored[n][: keys.limit] for n in ("steady", "cover", "clearness", "faces"))
-        track = BoxTrack(boxes, cover, visibility, [cut for cut in stored["cuts"].tolist() if cut < len(boxes)])
-        return TrackSummary(track, faces, tuple(stored["shape"].tolist()))
+        per_frame = {
+            name: values[: keys.limit] for name, values in stored.items() if name not in ("version", "cuts", "shape")
+        }
+        cuts = [cut for cut in stored["cuts"].tolist() if cut < len(per_frame["faces"])]
+
+        def boxes(prefix: str) -> BoxTrack:
+            smoothed, cover, visibility = (per_frame[prefix + name] for name in BOX_ARRAYS)
+            return BoxTrack(smoothed, cover, visibility, cuts, per_frame.get("grips"), per_frame.get("hand_sides"))
+
+        rigid = boxes("rigid_") if keys.fingers else None
+        return TrackSummary(boxes(""), per_frame["faces"], tuple(stored["shape"].tolist()), rigid)
 
     def product(self, keys: ProductKeys) -> Product:
         with self.cutout_path(keys).open("rb") as file:
@@ -107,9 +135,14 @@ class InputCache:
         _save(self.index_path(keys), dict(zip(INDEX_ARRAYS, index, strict=True)))
 
     def save_summary(self, keys: VideoKeys, summary: TrackSummary) -> None:
-        boxes = summary.boxes
-        arrays = {"steady": boxes.smoothed, "cover": boxes.cover, "clearness": boxes.visibility, "cuts": boxes.cuts}
-        _save(self.summary_path(keys), arrays | {"faces": summary.faces, "shape": summary.shape})
+        arrays: dict[str, Any] = {"cuts": summary.outline.cuts, "faces": summary.faces, "shape": summary.shape}
+        for prefix, boxes in (("", summary.outline), ("rigid_", summary.rigid)):
+            if boxes:
+                values = (boxes.smoothed, boxes.cover, boxes.visibility)
+                arrays |= {prefix + name: array for name, array in zip(BOX_ARRAYS, values, strict=True)}
+        if summary.rigid:
+            arrays |= {"grips": summary.rigid.grips, "hand_sides": summary.rigid.hand_sides}
+        _save(self.summary_path(keys), arrays)
 
     def save_product(self, keys: ProductKeys, product: Product) -> None:
         with atomic_write(self.cutout_path(keys)) as partial:

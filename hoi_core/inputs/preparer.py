@@ -1,18 +1,17 @@
-"""Tracks a video and cuts out a product, unless the cache has them. A detector in doubt shows its candidates."""
+"""Tracks a video and cuts out a product, unless the cache has them."""
 
-import logging
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
 import torch
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 from upath import UPath
 
 from hoi_core.errors import InputError
 from hoi_core.input_warnings import recording_warnings
 from hoi_core.inputs.cache import InputCache, ProductKeys, TrackSummary, VideoKeys
+from hoi_core.inputs.candidates import review
 from hoi_core.layout.product import TALLEST, Product
 from hoi_core.listing import cached_digest
 from hoi_core.media.masks import MaskKind, masks_digest, read_masks
@@ -20,16 +19,12 @@ from hoi_core.media.photo import read_photo
 from hoi_core.media.sound import Sound
 from hoi_core.media.video import Video
 from hoi_core.recipe import Tracking
-from hoi_core.store import atomic_write, content_digest, exists, fingerprint, locate, remove_file, require_file
+from hoi_core.store import content_digest, exists, fingerprint, locate, remove_file, require_file
 from hoi_core.tables.rows import ProductRow, VideoRow
 from hoi_core.tracking.cutout import cut_out, given_outline
-from hoi_core.tracking.target import Candidate, Finding, Target
+from hoi_core.tracking.target import Target
 from hoi_core.tracking.track import Track, TrackMeta, track_path
 from hoi_core.tracking.tracker import Tracker
-
-log = logging.getLogger(__name__)
-SIDE, CAPTION_HEIGHT, COLUMNS = 640, 30, 3
-LEAST_SHOWN = 0.15  # of the best score
 
 
 class InputPreparer:
@@ -39,18 +34,18 @@ class InputPreparer:
         self.cache = InputCache(cache)
         self._tracker = Tracker(settings, cache, torch.device(device))
 
-    def keys_of_video(self, row: VideoRow, with_fingers: bool, limit: int | None = None) -> VideoKeys:
+    def keys_of_video(self, row: VideoRow, with_hands: bool, limit: int | None = None) -> VideoKeys:
         target, path = Target.of(row), locate(row.video)
         require_file(path, "video")
         content = cached_digest(path, "video", self.cache.root)
         index = fingerprint(content, row.start, row.end)
         mask, fingers, keep = (
             url and fingerprint(index, masks_digest(locate(url)))
-            for url in (row.mask, row.fingers if with_fingers else None, row.keep_mask)
+            for url in (row.mask, row.fingers if with_hands else None, row.keep_mask)
         )
         identity = fingerprint(index, row.box, row.point, row.text, row.at, mask, keep, *([limit] if limit else []))
         track = self._tracker.key(content, row.start, row.end, target)
-        fingers = (fingers or self._tracker.fingers_key(track)) if with_fingers else None
+        fingers = (fingers or self._tracker.hands_key(track)) if with_hands else None
         return VideoKeys(
             url=row.video,
             start=row.start,
@@ -100,13 +95,17 @@ class InputPreparer:
             track = self._tracker.track(video, Target.of(row), partial(review, video, row.text, candidates))
         if track.key != keys.track:
             raise InputError(f"{' or '.join(row.files)} changed while it was read")
-        if not exists(self.cache.summary_path(keys)):
-            if not track.boxes.appearances:
-                raise InputError(f"SAM could not outline the object that the detector found in {row.video}: give --box")
-            self.cache.save_summary(keys, TrackSummary.of(track))
+        if not exists(self.cache.summary_path(keys)) and not track.boxes.appearances:
+            raise InputError(f"SAM could not outline the object that the detector found in {row.video}: give --box")
         if keys.fingers and not row.fingers:
-            with self._tracking(row, keys, keys.fingers):
-                self._tracker.fingers(video, track)
+            with self._tracking(row, keys, keys.fingers) as is_new:
+                if is_new:
+                    self._tracker.follow_hands(video, track)
+        if not exists(self.cache.summary_path(keys)):
+            hands = Track.load(self.cache.root, keys.fingers) if keys.fingers else None
+            summary = TrackSummary.with_hands(track, hands, video) if hands else TrackSummary.of(track)
+            self._check_unchanged(row, keys)
+            self.cache.save_summary(keys, summary)
 
     def prepare_product(self, row: ProductRow, keys: ProductKeys) -> None:
         if self.has(keys):
@@ -148,47 +147,3 @@ class InputPreparer:
             is_same = isinstance(row, ProductRow) and self.keys_of_product(row) == keys
         if not is_same:
             raise InputError(f"{' or '.join(row.files)} changed while it was read")
-
-
-def review(video: Video, text: str | None, picture: UPath, findings: list[Finding]) -> None:
-    """Logs the detector's choices. It raises unless some shot has a held object and no shot is in doubt."""
-    doubtful = [finding for finding in findings if finding.is_doubtful]
-    if not doubtful and any(finding.held for finding in findings):
-        for number, finding in enumerate(findings, 1):
-            shot = f"shot {number} of {len(findings)}: " if len(findings) > 1 else ""
-            if finding.held:
-                log.info("%sfound the held object: %s", shot, _options(finding.held, video))
-            else:
-                log.warning("%s%s, so it is left as it is", shot, finding.why_none(text))
-        return
-    finding = (doubtful or findings)[0]
-    cause = "it is not clear which object is held" if doubtful else finding.why_none(text)
-    if not finding.candidates:
-        raise InputError(f"in {video.path} {cause}: give --box or --point")
-    shown = [one for one in finding.candidates if one.score >= LEAST_SHOWN * finding.candidates[0].score]
-    _draw(shown, video, picture)
-    choices = " or ".join(_options(candidate, video) for candidate in shown)
-    raise InputError(f"in {video.path} {cause}. {picture} shows the candidates: give {choices}")
-
-
-def _options(candidate: Candidate, video: Video) -> str:
-    at = math.ceil(1000 * video.time_of(candidate.frame)) / 1000  # rounded down, it would name the frame before
-    return f"--box {','.join(f'{edge:g}' for edge in candidate.box)} --at {at:.10g}"
-
-
-def _draw(candidates: list[Candidate], video: Video, path: UPath) -> None:
-    wanted = {candidate.frame for candidate in candidates}
-    frames = {at: frame for at, frame in zip(range(max(wanted) + 1), video.frames(SIDE), strict=False) if at in wanted}
-    scale = SIDE / max(video.width, video.height)
-    size = (round(scale * video.width), round(scale * video.height))
-    width, height = max(size[0], 400) + 4, size[1] + CAPTION_HEIGHT
-    rows = math.ceil(len(candidates) / COLUMNS)
-    sheet = Image.new("RGB", (width * min(len(candidates), COLUMNS), height * rows), "white")
-    for position, candidate in enumerate(candidates):
-        panel = Image.fromarray(frames[candidate.frame]).resize(size)
-        ImageDraw.Draw(panel).rectangle([scale * edge for edge in candidate.box], outline="yellow", width=3)
-        x, y = position % COLUMNS * width, position // COLUMNS * height
-        sheet.paste(panel, (x, y + CAPTION_HEIGHT))
-        ImageDraw.Draw(sheet).text((x + 4, y + 5), _options(candidate, video), "black", ImageFont.load_default(18))
-    with atomic_write(path) as partial:
-        sheet.save(partial, "PNG")

@@ -8,7 +8,7 @@ from upath import UPath
 from hoi_core.errors import reading_input
 from hoi_core.inputs.cache import ProductKeys, VideoKeys
 from hoi_core.inputs.preparer import InputPreparer
-from hoi_core.recipe import Tracking
+from hoi_core.recipe import Recipe
 from hoi_core.stages import WorkItem
 from hoi_core.store import atomic_write, locate
 from hoi_core.tables.pairs import file_name
@@ -28,15 +28,20 @@ class InputItem(WorkItem):
 
 
 class InputStage:
-    def __init__(self, settings: Tracking, cache: UPath, candidates: UPath, device: str) -> None:
+    def __init__(self, recipe: Recipe, cache: UPath, candidates: UPath, device: str) -> None:
         """`candidates` is the folder for a video's picture, if the detector is in doubt."""
-        self._inputs, self._candidates = InputPreparer(settings, cache, device), candidates
+        self._inputs, self._candidates = InputPreparer(recipe.tracking, cache, device), candidates
+        self._placement = recipe.placement
 
     def __call__(self, item: InputItem) -> Iterator[InputItem]:
         inputs, product = self._inputs, item.row if isinstance(item.row, ProductRow) else item.own_photo
         if isinstance(item.row, VideoRow):
             with reading_input():
-                keys = item.keys if isinstance(item.keys, VideoKeys) else inputs.keys_of_video(item.row, False)
+                keys = (
+                    item.keys
+                    if isinstance(item.keys, VideoKeys)
+                    else inputs.keys_of_video(item.row, self._placement.uses_hands)
+                )
             inputs.prepare_video(item.row, keys, self._candidates / f"{file_name(item.row.id)}.png")
             if item.own_photo:
                 self._cut_photo(keys, locate(item.own_photo.image))
@@ -48,7 +53,7 @@ class InputStage:
 
     def _cut_photo(self, keys: VideoKeys, path: UPath) -> None:
         cache = self._inputs.cache
-        boxes = cache.summary(keys).boxes
+        boxes = cache.summary(keys).boxes(self._placement)
         best = max(boxes.appearances[0], key=boxes.visibility.__getitem__)  # a later shot may hold another object
         (frame,) = cache.video(keys).frames(span=range(best, best + 1))
         photo = cut_reference(frame, cache.masks(keys.track)[best], boxes.smoothed[best]).image

@@ -48,6 +48,8 @@ class BoxTrack:
     cover: Boxes  # (N, 5) the same, grown smoothly until it holds every pixel of the mask
     visibility: Array  # (N,) higher where less of the object is hidden; 0 without it
     cuts: Sequence[int]
+    grips: Array | None = None  # (N, 3) x, y and the side of the patch by which a hand holds it; NaN without a hand
+    hand_sides: Array | None = None  # (N,) of a hand's box, on the frames where the detector saw one
 
     @cached_property
     def present(self) -> Array:

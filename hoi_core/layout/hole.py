@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from scipy.ndimage import distance_transform_edt
 
-from hoi_core.arrays import Array, Boxes, Frame, Mask
+from hoi_core.arrays import Array, Boxes, Frame, Mask, MaskSequence
 from hoi_core.layout.geometry import corners, resized, rotate_points, side
 from hoi_core.layout.view import View
 from hoi_core.recipe import Hole
@@ -22,6 +22,7 @@ class Keep:
 
     faces: Array  # (N, F, 4) x0, y0, x1, y1; NaN where a frame has fewer than F
     mask_on: Callable[[int], Mask] | None = None
+    hands: MaskSequence | None = None
 
     def distance(self, frame: int, x: Array, y: Array, pixel: Array) -> Array | None:
         """(h, w) pixels from the grid of `x` (w,) and `y` (h,) to what is kept; None if this frame keeps nothing."""

@@ -40,6 +40,12 @@ def convex_hull(mask: Mask) -> Mask:
     return hull > 0
 
 
+def deepest_point(mask: Mask) -> tuple[float, float]:
+    """The centre (x, y) of the largest disc in the mask."""
+    x, y = cv2.minMaxLoc(cv2.distanceTransform(np.pad(mask, 1).astype(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_5))[3]
+    return x - 0.5, y - 0.5
+
+
 def strays(mask: Mask) -> Mask:
     """The islands that lie too far from the largest one, for their size, to be pieces of the same object."""
     count, labels, stats, _ = cv2.connectedComponentsWithStats(mask.astype(np.uint8))

@@ -14,7 +14,15 @@ from hoi_core.store import exists
 from hoi_core.tables.rows import VideoRow
 
 ProblemKind: TypeAlias = Literal[
-    "bad input", "too short", "no held object", "lost track", "tiny object", "duplicate", "unreadable", "failed"
+    "bad input",
+    "too short",
+    "no held object",
+    "doubtful pick",
+    "lost track",
+    "tiny object",
+    "duplicate",
+    "unreadable",
+    "failed",
 ]
 RETRIED_BY_A_RERUN: tuple[ProblemKind, ...] = ("unreadable", "failed")
 BATCH_BYTES, BATCH_FRAMES = 1 << 20, 400
@@ -61,6 +69,7 @@ class Part(BaseModel):
     stop: int
     clean: str = ""
     track: str = ""
+    hands: str = ""  # their track, if the recipe uses hands
     doubtful: bool = False  # which object is held
     shard: str = ""
     keyframe_shard: str | None = None  # if the key frames' latents are in another file

@@ -11,7 +11,14 @@ from hoi_core.store import fingerprint, is_file, read_json, write_json
 from hoi_core.tables.rows import VideoRow
 
 VERSION = 1
-LABELS = {"id", "group", "split", "fingers", "keep_mask", "extra"}  # columns that change nothing in a clip's shards
+LABELS = {
+    "id",
+    "group",
+    "split",
+    "keep_mask",
+    "object_height_cm",
+    "extra",
+}  # columns that change nothing in a clip's shards
 
 
 class Ledger:
@@ -20,7 +27,8 @@ class Ledger:
     def __init__(self, workspace: Workspace, rows: list[VideoRow]) -> None:
         self._path = workspace.root / "ledger.json"
         settings = fingerprint(workspace.recipe.dump(Affects.CLIPS), workspace.encoding, version("idit-hoi"))
-        self._versions = file_versions({name for row in rows for name in (row.video, row.mask) if name})
+        self._uses_hands = workspace.recipe.uses_hands
+        self._versions = file_versions({name for row in rows for name in self._files(row)})
         self._keys = {row.id: self._key(row, settings) for row in rows}
         self._entries = read_json(self._path, "ledger", VERSION)["clips"] if is_file(self._path) else {}
         shards = stored_shards(workspace.root)
@@ -50,10 +58,14 @@ class Ledger:
             self.save([])
 
     def _key(self, row: VideoRow, settings: str) -> str | None:
-        versions = [self._versions[name] for name in (row.video, row.mask) if name]
+        versions = [self._versions[name] for name in self._files(row)]
         if not all(one.mark for one in versions):
             return None
-        return fingerprint(row.model_dump(exclude=LABELS), versions, settings)
+        unused = set() if self._uses_hands else {"fingers"}
+        return fingerprint(row.model_dump(exclude=LABELS | unused), versions, settings)
+
+    def _files(self, row: VideoRow) -> list[str]:
+        return [name for name in (row.video, row.mask, row.fingers if self._uses_hands else None) if name]
 
 
 def _is_lasting(item: Item) -> bool:

@@ -1,8 +1,8 @@
-"""The stages of `hoi prepare`: cut a recording into parts, track the held object, and encode training pairs."""
+"""The stages of `hoi prepare`: cut a recording into parts, and encode training pairs. `tracks.py` lies between."""
 
 import math
 from abc import ABC, abstractmethod
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from hoi_core.dataset.encoding import Encoding, stage_encoding
 from hoi_core.dataset.pairs import TrainingClip, draw_pairs, encode_pair
 from hoi_core.dataset.shards import describe_shard, shard_path, thumbnail_path, write_shard
-from hoi_core.errors import TaskError, UnreadableFile, reading_input
+from hoi_core.errors import reading_input
 from hoi_core.input_warnings import recording_warnings, stored_warnings
 from hoi_core.layout.hole import Keep
 from hoi_core.layout.product import Product
@@ -26,12 +26,12 @@ from hoi_core.preparation.items import Item, Part, Problem, Scan, Workspace
 from hoi_core.preparation.selection import signature_of
 from hoi_core.recipe import STAGES, Stage
 from hoi_core.reports.pictures import write_thumbnail
-from hoi_core.store import exists, fingerprint, locate, read_json, remove_file, seed_from, write_json
+from hoi_core.store import exists, fingerprint, locate, read_json, seed_from, write_json
 from hoi_core.tracking.boxes import fit_boxes
 from hoi_core.tracking.cutout import cut_reference, least_occluded_frame
+from hoi_core.tracking.motion import texture_motion
 from hoi_core.tracking.target import Target
-from hoi_core.tracking.track import Track, track_path
-from hoi_core.tracking.tracker import Tracker
+from hoi_core.tracking.track import Track
 
 SCAN_VERSION = 1
 
@@ -95,41 +95,6 @@ class CutStage(ClipStage):
         return [Part(first=first, stop=stop, clean=fingerprint(key, first, stop)) for first, stop in pairwise(edges)]
 
 
-class TrackStage(ClipStage):
-    def work(self, item: Item) -> None:
-        """Tracks a prompted row on its source, so that `reenact` shares the track.
-
-        Without one each part is searched by itself, since a presenter takes up one product after another.
-        """
-        assert item.scan
-        row, target, cache = item.row, Target.of(item.row), self.workspace.cache
-        if item.is_prompted:
-            content, span, cuts = item.source, (row.start, row.end), item.scan.cuts
-        else:
-            content, span, cuts = item.parts[0].clean, (0, None), ()
-        with reading_input():
-            key = self._tracker.key(content, *span, target)
-        if not exists(track_path(cache, key)):
-            path = locate(row.video) if item.is_prompted else self.workspace.stored_clean(content)
-            video = Video(path, *span)
-            with recording_warnings(cache, key):
-                self._tracker.follow(video, target, key, cuts)
-            if row.mask and self._tracker.key(content, *span, Target.of(row)) != key:
-                remove_file(track_path(cache, key))  # under that key it would be wrong for ever
-                raise UnreadableFile(f"{row.mask} changed while it was read")
-            item.was_tracked = True
-        item.warnings = [*item.warnings, *stored_warnings(cache, key)]
-        findings = Track.load(cache, key, range(1)).notes.findings if target.needs_detector else []
-        if findings and not findings[0].held:
-            raise TaskError("no held object", findings[0].why_none(row.text))
-        for part in item.open_parts:
-            part.track, part.doubtful = key, any(finding.is_doubtful for finding in findings)
-
-    @cached_property
-    def _tracker(self) -> Tracker:
-        return Tracker(self.recipe.tracking, self.workspace.cache, torch.device(self.device))
-
-
 class LatentStage(ClipStage):
     """Lays out a part's training pairs, and encodes those DiTs' latents that are not stored yet."""
 
@@ -140,13 +105,24 @@ class LatentStage(ClipStage):
     def work(self, item: Item) -> None:
         (part,) = item.parts
         track = Track.load(self.workspace.cache, part.track, part.frames if item.is_prompted else None)
+        hands = None
+        if part.hands:
+            hands = Track.load(
+                self.workspace.cache, part.hands, part.frames if item.is_prompted or item.row.fingers else None
+            )
         runs = usable_runs(track.masks, self.recipe, is_given=bool(item.row.mask))
-        content = (part.track, part.clean, [(run.start, run.stop) for run in runs], self.recipe.seed)
+        content = (
+            part.track,
+            part.clean,
+            [(run.start, run.stop) for run in runs],
+            self.recipe.seed,
+            *filter(None, [part.hands]),
+        )
         shards = {stage: self._stored_shard(stage, content) for stage in STAGES}
         if missing := tuple(stage for stage in STAGES if not shards[stage]):
             encoding, clean = self.workspace.encoding, CleanClip(self.workspace.stored_clean(part.clean))
             key = fingerprint(content, encoding if missing == STAGES else self._encoding_of(missing[0]))
-            self._write(key, missing, clean, track, runs, seed_from(content))
+            self._write(key, missing, clean, track, hands, runs, seed_from(content))
             shards, item.was_encoded = shards | dict.fromkeys(missing, key), True
         part.shard = shards["video"]
         part.keyframe_shard = shards["keyframe"] if shards["keyframe"] != part.shard else None
@@ -162,19 +138,27 @@ class LatentStage(ClipStage):
         return stage_encoding(stage, self.recipe, self.workspace.encoding)
 
     def _write(
-        self, shard: str, stages: tuple[Stage, ...], clean: CleanClip, track: Track, runs: list[range], seed: int
+        self,
+        shard: str,
+        stages: tuple[Stage, ...],
+        clean: CleanClip,
+        track: Track,
+        hands: Track | None,
+        runs: list[range],
+        seed: int,
     ) -> None:
         masks, usable = track.masks, np.zeros(len(track.masks), bool)
         usable[np.concatenate(runs)] = True
-        boxes = fit_boxes(
-            (mask & use for mask, use in zip(masks, usable, strict=True)), track.notes.fps, [run.start for run in runs]
-        )
+        motion = texture_motion(clean.read(range(len(masks))), masks) if self.recipe.placement.rigid else None
+        used = (mask & use for mask, use in zip(masks, usable, strict=True))
+        boxes = fit_boxes(used, track.notes.fps, [run.start for run in runs], motion)
 
         @lru_cache(maxsize=4)
         def reference(index: int) -> Product:
             return cut_reference(clean[index], masks[index], boxes.smoothed[index])
 
-        keep = Keep(track.faces) if self.recipe.hole.keep_faces else None
+        faces = track.faces_with(hands)
+        keep = Keep(faces if self.recipe.hole.keep_faces else faces[:, :0], hands=hands.masks if hands else None)
         clip = TrainingClip(
             masks[0].shape, boxes, keep, clean.read, lambda window: reference(least_occluded_frame(boxes, window))
         )

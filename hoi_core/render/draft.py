@@ -12,12 +12,12 @@ from hoi_core.render.generator import FrameGenerator, Generator, SwapInputs
 
 
 class DraftGenerator(FrameGenerator):
-    kind, label, pixels, needs_fingers = "draft", "draft", Affects.DRAFT_PIXELS, True
+    kind, label, pixels, needs_hands = "draft", "draft", Affects.DRAFT_PIXELS, True
 
     def draw(self, source: Frame, index: int, inputs: SwapInputs) -> Frame:
         layout, view = inputs.layout, inputs.layout.holes.around(index)
-        assert layout.old is not None and inputs.fingers is not None
-        old, hand = layout.old[index][view.slices], inputs.fingers[index][view.slices]
+        assert layout.old is not None and layout.hands is not None
+        old, hand = layout.old[index][view.slices], layout.hands[index][view.slices]
         product = layout.product.draw(layout.boxes[index], view)
         slack = float(margin(inputs.boxes.cover[index], self.recipe.hole))
         crop = _swap(source[view.slices], old, hand, product, slack)

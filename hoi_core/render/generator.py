@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, TypeAlias
 
 import torch
 
-from hoi_core.arrays import Frame, MaskSequence
+from hoi_core.arrays import Frame
 from hoi_core.effects import Affects
 from hoi_core.layout.geometry import BoxTrack
 from hoi_core.layout.placement import Layout
@@ -25,7 +25,6 @@ class SwapInputs:
     read: Callable[[range], Iterator[Frame]]  # the source's frames
     boxes: BoxTrack  # of the old object
     layout: Layout
-    fingers: MaskSequence | None = None  # if a generator `needs_fingers`
 
 
 class Generator:
@@ -34,7 +33,7 @@ class Generator:
     kind: ClassVar[RendererKind]  # stored with work and jobs
     label: ClassVar[str]  # how a result's metadata names a renderer that uses it
     pixels: ClassVar[Affects]  # the recipe fields that shape its output
-    needs_fingers: ClassVar[bool] = False
+    needs_hands: ClassVar[bool] = False
     edits: ClassVar[bool] = True
 
     def __init__(self, recipe: Recipe) -> None:

@@ -19,6 +19,7 @@ from upath import UPath
 
 from hoi_core.arrays import Frame
 from hoi_core.inputs.cache import InputCache, ProductKeys, VideoKeys
+from hoi_core.layout.adjustment import Adjustment
 from hoi_core.layout.hole import Keep
 from hoi_core.layout.placement import plan_swap
 from hoi_core.listing import files_under
@@ -27,7 +28,6 @@ from hoi_core.render.generator import FrameGenerator, RendererKind, SwapInputs
 from hoi_core.render.renderer import Renderer
 from hoi_core.render.tasks import ChunkTask, RenderedCrops, Task, WindowTask, chunks_of, segments_of, windows_of
 from hoi_core.store import fingerprint, locate
-from hoi_core.tables.rows import ProductRow
 
 VERSION = 1
 
@@ -39,8 +39,7 @@ class RenderSpec(BaseModel):
 
     video: VideoKeys
     product: ProductKeys
-    scale: float
-    rotate: float
+    adjustment: Adjustment
     seed: int
     renderer: RendererKind
     model: str  # the renderer's digest
@@ -52,19 +51,20 @@ class RenderSpec(BaseModel):
         cls,
         renderer: Renderer,
         keys: tuple[VideoKeys, ProductKeys],
-        row: ProductRow,
+        adjustment: Adjustment,
         seed: int,
         cache: UPath,
         work: UPath,
     ) -> "RenderSpec":
-        swap = {"video": keys[0], "product": keys[1], "scale": row.scale, "rotate": row.rotate, "seed": seed}
+        swap = {"video": keys[0], "product": keys[1], "adjustment": adjustment, "seed": seed}
         places = {"cache": str(cache), "work": str(work)}
         return cls.model_validate(swap | places | {"renderer": renderer.kind, "model": renderer.digest})
 
     @property
     def key(self) -> str:
         """Names the plan's folder, so that work for anything else is never taken up."""
-        return fingerprint(VERSION, self.model_dump(exclude={"video": {"url"}, "cache": True, "work": True}))
+        fields = self.model_dump(exclude={"video": {"url"}, "adjustment": True, "cache": True, "work": True})
+        return fingerprint(VERSION, fields | self.adjustment.model_dump(exclude_none=True))
 
     @property
     def folder(self) -> UPath:
@@ -138,11 +138,10 @@ class FilePlan(RenderPlan):
     def __init__(self, renderer: Renderer, spec: RenderSpec) -> None:
         cache, keys, recipe = InputCache(locate(spec.cache)), spec.video, renderer.recipe
         self.spec, self.video, track = spec, cache.video(keys), cache.summary(keys)
-        old, fingers, kept = (cache.masks(key) if key else None for key in (keys.track, keys.fingers, keys.keep))
-        keep = Keep(track.faces if recipe.hole.keep_faces else track.faces[:, :0], kept.__getitem__ if kept else None)
-        product = cache.product(spec.product)
-        layout = plan_swap(track.boxes, product, track.shape, recipe, spec.scale, spec.rotate, keep, old)
-        inputs = SwapInputs(self._decode, track.boxes, layout, fingers)
+        old, hands, kept = (cache.masks(key) if key else None for key in (keys.track, keys.fingers, keys.keep))
+        keep, boxes = Keep(track.faces, kept.__getitem__ if kept else None), track.boxes(recipe.placement)
+        layout = plan_swap(boxes, cache.product(spec.product), track.shape, recipe, spec.adjustment, keep, old, hands)
+        inputs = SwapInputs(self._decode, boxes, layout)
         super().__init__(renderer, inputs, spec.seed, spec.folder)
 
     def _decode(self, frames: range) -> Iterator[Frame]:

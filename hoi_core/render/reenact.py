@@ -11,6 +11,7 @@ from upath import UPath
 
 from hoi_core.errors import InputError
 from hoi_core.inputs.preparer import InputPreparer
+from hoi_core.layout.adjustment import Adjustment
 from hoi_core.listing import remove_folder
 from hoi_core.machine import best_device
 from hoi_core.media.containers import open_container
@@ -41,7 +42,7 @@ def reenact(swap: Swap, renderer: Renderer, cache: UPath, out: UPath, overwrite:
     """Renders one swap to `out`. The quick checks come first, since tracking takes minutes on a CPU."""
     _check_output(out, swap, overwrite)
     inputs = InputPreparer(renderer.recipe.tracking, cache, device := best_device())
-    video, product = inputs.keys_of_video(swap.video, renderer.needs_fingers), inputs.keys_of_product(swap.product)
+    video, product = inputs.keys_of_video(swap.video, renderer.needs_hands), inputs.keys_of_product(swap.product)
     for line in (*inputs.cache.warnings(video), *inputs.cache.warnings(product)):  # an earlier run's
         log.warning("%s", line)
     sound = _sound(swap, inputs.open_video(swap.video, video))
@@ -49,7 +50,8 @@ def reenact(swap: Swap, renderer: Renderer, cache: UPath, out: UPath, overwrite:
     inputs.prepare_video(swap.video, video, out.with_name(f"{out.stem}.candidates.png"))
 
     work = cache / "work" / fingerprint(str(out))
-    plan = FilePlan(renderer, RenderSpec.of(renderer, (video, product), swap.product, swap.seed, cache, work))
+    adjustment = Adjustment.of(swap.video, swap.product)
+    plan = FilePlan(renderer, RenderSpec.of(renderer, (video, product), adjustment, swap.seed, cache, work))
     _run_tasks(plan, device)
     with join_chunks(plan, out, sound):
         _check_output(out, swap, overwrite)  # again, since a file may have been put there meanwhile

@@ -27,7 +27,9 @@ class Renderer:
         generators: dict[Stage, Generator] = {"keyframe": keyframes} if keyframes else {}
         generators["video"] = windows
         self.diffusion = {stage: one for stage, one in generators.items() if isinstance(one, DiffusionGenerator)}
-        self.needs_fingers = any(one.needs_fingers for one in generators.values())
+        self.needs_hands = windows.edits and (
+            self.recipe.uses_hands or any(one.needs_hands for one in generators.values())
+        )
         self.label = " and ".join(dict.fromkeys(one.label for one in generators.values()))
         self.files = [url for one in generators.values() for url in one.files]
         self.pretrained = [*self.recipe.tracking.models, *filter(None, [self.recipe.judges.dinov2])]

@@ -16,7 +16,7 @@ from hoi_core.media.containers import stated_length
 from hoi_core.service.jobs import JobRequest, StoredJob, made_at, new_id
 from hoi_core.service.settings import Settings
 from hoi_core.store import atomic_write, exists, locate, require_file
-from hoi_core.tables.rows import ProductRow, VideoRow
+from hoi_core.tables.rows import PLACING, ProductRow, VideoRow
 from hoi_core.tracking.target import Target
 
 SHORT_SECONDS = 15
@@ -36,12 +36,12 @@ def admit(request: JobRequest, settings: Settings) -> StoredJob:
     named = {field: _permitted(name, settings) for field in fields if (name := getattr(request, field)) is not None}
     urls = {field: _fetched(url, settings) if url.startswith(WEB) else url for field, url in named.items()}
     image, image_mask = urls.pop("product"), urls.pop("product_mask", None)
-    cells = request.model_dump(include={"box", "point", "text", "at", "start", "end"})
+    cells = request.model_dump(include={"box", "point", "text", "at", "start", "end", "object_height_cm"})
     try:
         video = VideoRow.model_validate({"id": ""} | urls | cells)
     except ValidationError as error:
         raise InputError(explain(error)) from error
-    placing = request.model_dump(include={"scale", "rotate"})
+    placing = request.model_dump(include=PLACING)
     product = ProductRow(id="", image=image, mask=image_mask, box=request.product_box, **placing)
     Target.of(video)  # refuses a request that says two things
     with reading_input():

@@ -15,7 +15,7 @@ from hoi_core.metrics.scores import Scores
 from hoi_core.render.generator import RendererKind
 from hoi_core.service.settings import Settings
 from hoi_core.store import exists, read_json, remove_file, write_json
-from hoi_core.tables.rows import ProductRow, Scale, Seed, VideoRow
+from hoi_core.tables.rows import Centimetres, ProductRow, Scale, Seed, ShiftCell, VideoRow
 from hoi_core.tracking.target import Box
 
 VERSION = 1
@@ -47,6 +47,9 @@ class JobRequest(BaseModel):
     product_mask: File | None = None
     scale: Scale = 1.0
     rotate: float = 0.0
+    height_cm: Centimetres = None
+    object_height_cm: Centimetres = None
+    shift: ShiftCell = None
     seed: Seed = 0
     label: Words = Field("", description="Yours; the page shows it.")
 

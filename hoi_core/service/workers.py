@@ -9,6 +9,7 @@ from PIL import Image
 
 from hoi_core.errors import RunFailed, TaskError, reading_input
 from hoi_core.inputs.preparer import InputPreparer
+from hoi_core.layout.adjustment import Adjustment
 from hoi_core.media.sound import Sound
 from hoi_core.progress import interruptible
 from hoi_core.render.chunks import Outcome, encode_chunk, join_chunks
@@ -62,13 +63,13 @@ class TrackWorker:
     def prepare(self, job: StoredJob) -> JobPlan:
         inputs, settings, renderer = self._inputs, self._settings, self._renderers[job.request.kind]
         with reading_input():
-            video = inputs.keys_of_video(job.video, renderer.needs_fingers)
+            video = inputs.keys_of_video(job.video, renderer.needs_hands)
             product = inputs.keys_of_product(job.product)
         inputs.prepare_product(job.product, product)
         with interruptible(partial(self._stop_if_ended, job.id)):
             inputs.prepare_video(job.video, video, settings.picture(job.id))
-        work = settings.work(job.id)
-        spec = RenderSpec.of(renderer, (video, product), job.product, job.request.seed, settings.cache, work)
+        work, adjustment = settings.work(job.id), Adjustment.of(job.video, job.product)
+        spec = RenderSpec.of(renderer, (video, product), adjustment, job.request.seed, settings.cache, work)
         plan, warnings = FilePlan(renderer, spec), [*inputs.cache.warnings(video), *inputs.cache.warnings(product)]
         if job.request.kind == "keyframe":
             return JobPlan(spec, [*plan.windows_making(plan.layout.appearances[0][:1])], 1, warnings)

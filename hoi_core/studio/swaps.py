@@ -25,6 +25,8 @@ from hoi_core.store import locate
 from hoi_core.studio.products import make_object, make_product
 from hoi_core.studio.scene import FPS, FilmedFrame, Scene
 from hoi_core.tracking.boxes import fit_boxes
+from hoi_core.tracking.grip import with_grips
+from hoi_core.tracking.motion import texture_motion
 
 HELD_OUT = 1_000_000  # seeds of scenes and products from here on are never trained on
 
@@ -48,9 +50,11 @@ class StudioSwap:
 
 def inputs_of(film: list[FilmedFrame], product: Product, recipe: Recipe, cuts: Sequence[int] = ()) -> SwapInputs:
     """Lays out a swap from the film's masks alone, as for any video."""
-    masks, fingers = [filmed.product for filmed in film], [filmed.fingers for filmed in film]
-    layout = plan_swap(boxes := fit_boxes(masks, FPS, cuts), product, masks[0].shape, recipe, old=masks)
-    return SwapInputs(lambda frames: (film[index].frame for index in frames), boxes, layout, fingers)
+    masks, hands = [filmed.product for filmed in film], [filmed.fingers for filmed in film]
+    motion = texture_motion((filmed.frame for filmed in film), masks) if recipe.placement.rigid else None
+    boxes = with_grips(fit_boxes(masks, FPS, cuts, motion), masks, hands, FPS)
+    layout = plan_swap(boxes, product, masks[0].shape, recipe, old=masks, hands=hands)
+    return SwapInputs(lambda frames: (film[index].frame for index in frames), boxes, layout)
 
 
 def render_frames(worker: WindowWorker, inputs: SwapInputs, seed: int = 0) -> Frame:

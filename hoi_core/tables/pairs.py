@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from hoi_core.errors import InputError
 from hoi_core.store import fingerprint, seed_from
-from hoi_core.tables.rows import PairRow, ProductRow, VideoRow
+from hoi_core.tables.rows import PLACING, PairRow, ProductRow, VideoRow
 
 STATE, RESULTS, REVIEW = "_catalog", "results.parquet", "review.html"
 # What some file system, store or URL gives a meaning to; also leading dots, and what Windows drops at the end.
@@ -21,7 +21,7 @@ LONGEST_NAME = 200  # bytes
 @dataclass(frozen=True)
 class Pair:
     video: VideoRow
-    product: ProductRow  # with the pair's own scale and rotation
+    product: ProductRow  # with the pair's own size and place
     seed: int
     extra: dict[str, str]
 
@@ -43,7 +43,7 @@ def list_pairs(videos: list[VideoRow], products: list[ProductRow], table: Sequen
             if name not in known:
                 raise InputError(f"the table of pairs names the {what} {name!r}, which is not among the {what}s' ids")
         product = product_of[row.product]
-        if placing := row.model_dump(include={"scale", "rotate"}, exclude_none=True):
+        if placing := row.model_dump(include=PLACING, exclude_none=True):
             product = product.model_copy(update=placing)
         seed = seed_from(row.video, row.product) % 2**31 if row.seed is None else row.seed
         pairs.append(Pair(video_of[row.video], product, seed, row.extra))

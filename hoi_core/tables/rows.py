@@ -57,10 +57,17 @@ def _decimal(cell: Any) -> Any:
     return cell.replace(",", ".") if isinstance(cell, str) else cell
 
 
+def _centimetres(cell: Any) -> Any:
+    return _decimal(re.sub(r"(?i)\s*cm$", "", cell)) if isinstance(cell, str) else cell
+
+
 BoxCell = Annotated[tuple[float, float, float, float] | None, BeforeValidator(partial(_numbers, 4))]
 PointCell = Annotated[tuple[float, float] | None, BeforeValidator(partial(_numbers, 2))]
 Scale = Annotated[float, Field(ge=0.05, le=20), BeforeValidator(_decimal)]
 Degrees = Annotated[float, BeforeValidator(_decimal)]
+Centimetres = Annotated[Annotated[float, Field(ge=0.5, le=300)] | None, BeforeValidator(_centimetres)]
+Share = Annotated[float, Field(ge=-5, le=5)]
+ShiftCell = Annotated[tuple[Share, Share] | None, BeforeValidator(partial(_numbers, 2))]
 Seed = Annotated[int, Field(ge=0, lt=2**53)]  # JSON and spreadsheets round larger ones
 
 
@@ -90,8 +97,9 @@ class VideoRow(Row):
     at: Annotated[float | None, BeforeValidator(_seconds)] = None
     start: Annotated[float, Field(ge=0), BeforeValidator(_seconds)] = 0.0  # cache keys tell 0 from 0.0
     end: Annotated[float | None, BeforeValidator(_seconds)] = None
-    fingers: str | None = None  # masks of what a draft keeps in front
+    fingers: str | None = None  # masks of the hands, which stay in front of the product
     keep_mask: str | None = None  # masks of what the hole leaves alone, besides faces
+    object_height_cm: Centimetres = None
     group: str | None = None
     split: Annotated[Literal["train", "validation", "test"] | None, BeforeValidator(_split)] = None
 
@@ -116,6 +124,8 @@ class ProductRow(Row):
     mask: str | None = None
     scale: Scale = 1.0
     rotate: Degrees = 0.0
+    height_cm: Centimetres = None
+    shift: ShiftCell = None
 
     @property
     def label(self) -> str:
@@ -123,7 +133,7 @@ class ProductRow(Row):
 
 
 class PairRow(Row):
-    """Ids of a video and a product. `scale` and `rotate` replace the product's own."""
+    """Ids of a video and a product. `scale`, `rotate`, `height_cm` and `shift` replace the product's own."""
 
     identity = ("video", "product")
     header = Header(identity, {"video_id": "video", "product_id": "product"})
@@ -132,9 +142,12 @@ class PairRow(Row):
     product: str
     scale: Scale | None = None
     rotate: Degrees | None = None
+    height_cm: Centimetres = None
+    shift: ShiftCell = None
     seed: Seed | None = None
 
 
+PLACING = {"scale", "rotate", "height_cm", "shift"}  # the columns of a product that a pair may replace
 AnyRow = TypeVar("AnyRow", bound=Row)
 
 

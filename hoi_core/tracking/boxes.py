@@ -15,7 +15,9 @@ from scipy.sparse.linalg import spsolve
 from hoi_core.arrays import Array, Boxes, Mask
 from hoi_core.layout.geometry import BoxTrack, rotate_points
 from hoi_core.media.morphology import dilate
+from hoi_core.tracking.rigid import fuse_nearness, fuse_roll, resolve_quarter_turns
 
+FACE_ON = 0.75  # the quantile of the areas that it shows
 QUARTER = 90  # candidate angles, a degree apart
 OCCLUSION_SECONDS = 1.5  # a dip in area that is shorter than this is occlusion, not distance
 THIN = 0.3  # of the thickest part
@@ -30,8 +32,11 @@ class _Outline:
     on_edge: Array  # (P,) bool: cut off by the frame
 
 
-def fit_boxes(masks: Iterable[Mask], fps: float, cuts: Sequence[int] = ()) -> BoxTrack:
-    """Fits a box to each mask. Each appearance starts with the side nearest to upright as the box's `height`."""
+def fit_boxes(masks: Iterable[Mask], fps: float, cuts: Sequence[int] = (), motion: Array | None = None) -> BoxTrack:
+    """Fits a box to each mask. Each appearance starts with the side nearest to upright as the box's `height`.
+
+    Given the texture's `motion` (N, 2, 2), the box is rigid: it has the object's face-on size, scaled by distance.
+    """
     outlines = [_outline(mask) for mask in masks]
     smoothed, cover = np.full((2, len(outlines), 5), np.nan)
     visibility = np.zeros(len(outlines))
@@ -41,7 +46,8 @@ def fit_boxes(masks: Iterable[Mask], fps: float, cuts: Sequence[int] = ()) -> Bo
     in_new_shot = np.diff(np.searchsorted(cuts, seen, side="right")) > 0
     for frames in np.split(seen, 1 + np.flatnonzero(was_away | in_new_shot)):
         if shown := [outline for index in frames if (outline := outlines[index])]:
-            smoothed[frames], cover[frames], visibility[frames] = _fit(shown, frames, fps)
+            moves = None if motion is None else motion[frames]
+            smoothed[frames], cover[frames], visibility[frames] = _fit(shown, frames, fps, moves)
     return BoxTrack(smoothed, cover, visibility, cuts)
 
 
@@ -64,13 +70,17 @@ def _hull(mask: Mask) -> Array:
     return cv2.convexHull(corners)[:, 0].astype(float)
 
 
-def _fit(outlines: list[_Outline], frames: Array, fps: float) -> tuple[Boxes, Boxes, Array]:
+def _fit(outlines: list[_Outline], frames: Array, fps: float, motion: Array | None) -> tuple[Boxes, Boxes, Array]:
     areas = np.array([outline.area for outline in outlines])
     whole_areas = ndimage.grey_closing(areas, size=round(OCCLUSION_SECONDS * fps) | 1, mode="reflect")
     is_clipped = np.array([outline.on_edge.any() for outline in outlines])
     confidence = (areas / whole_areas) ** 6 * np.where(is_clipped, 0.05, 1)
 
-    angles = _smooth(_angles(outlines, confidence * 30 / fps), np.sqrt(confidence), frames, 0.08 * fps)
+    angles = _angles(outlines, confidence * 30 / fps)
+    if motion is None:
+        angles = _smooth(angles, np.sqrt(confidence), frames, 0.08 * fps)
+    else:
+        angles = _smooth(_roll(outlines, angles, confidence, motion, fps), np.ones(len(frames)), frames, 0.05 * fps)
     local = [rotate_points(outline.hull, -angle) for outline, angle in zip(outlines, angles, strict=True)]
     low, high = np.array([p.min(axis=0) for p in local]), np.array([p.max(axis=0) for p in local])  # (N, 2)
     sizes = np.exp(_smooth(np.log(high - low), confidence, frames, 0.2 * fps))
@@ -89,8 +99,28 @@ def _fit(outlines: list[_Outline], frames: Array, fps: float) -> tuple[Boxes, Bo
     needed = np.maximum(2 * np.maximum(high - local_centres, local_centres - low), sizes)
     growth = ndimage.uniform_filter1d(ndimage.maximum_filter1d(needed - sizes, 5, axis=0), 5, axis=0)
     cover = np.maximum(sizes + growth, needed)
+    if motion is not None:
+        nearness = fuse_nearness(sizes, confidence, motion, fps)[:, None]
+        at_one_distance = sizes / nearness
+        face_on = np.argsort(at_one_distance.prod(axis=1))[round(FACE_ON * (len(sizes) - 1))]
+        sizes = at_one_distance[face_on] * nearness
     visibility = areas / sizes.prod(axis=1) * confidence
     return np.column_stack([centres, sizes, angles]), np.column_stack([centres, cover, angles]), visibility
+
+
+def _roll(outlines: list[_Outline], angles: Array, confidence: Array, motion: Array, fps: float) -> Array:
+    """The outline's `angles`, corrected by the texture. An outline is trusted as far as it is boxy or long."""
+
+    def extents(angles: Array) -> Array:
+        return np.array([np.ptp(rotate_points(o.body, -a), axis=0) for o, a in zip(outlines, angles, strict=True)])
+
+    sizes = extents(angles := resolve_quarter_turns(angles, extents(angles)))
+    fill = np.array([cv2.contourArea(one.body.astype(np.float32)) for one in outlines]) / sizes.prod(axis=1)
+    has_an_axis = np.maximum((fill - 0.8) / 0.1, (sizes.max(axis=1) / sizes.min(axis=1) - 1.5) / 0.5).clip(0, 1)
+    roll = fuse_roll(angles, sizes, has_an_axis * confidence, motion, fps)
+    if np.median(has_an_axis) < 0.5:  # its shape does not say which way is up, and things are mostly held upright
+        roll -= (np.median(roll) + np.pi / 4) % (np.pi / 2) - np.pi / 4
+    return roll
 
 
 def _angles(outlines: list[_Outline], confidence: Array) -> Array:

@@ -1,7 +1,7 @@
-"""Detects faces twice a second and smooths them over time, so that the hole can leave them alone."""
+"""Links sightings of faces and smooths them over time, so that the hole and the product can leave them alone."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -16,9 +16,9 @@ from hoi_core.media.video import Video
 SIDE = 640  # pixels, so that a face of 72 in a 1080p frame is found
 MIN_SIDE = 24  # the cascade's own window
 SAMPLES_A_SECOND = 2
-# The cascade sees only frontal faces, and keeping too much costs little: a head may turn away for this long.
+# Keeping too much costs little, so a head may turn away for this long.
 BRIDGED_SECONDS, HELD_SECONDS = 6, 3
-REACH = np.array([-0.62, -0.7, 0.62, 0.72])  # from the middle of the cascade's square to ears, hair and chin
+REACH = np.array([-0.62, -0.7, 0.62, 0.72])  # in sides, from a sighting's middle to ears, hair and chin
 
 
 class Sighting(NamedTuple):
@@ -28,12 +28,18 @@ class Sighting(NamedTuple):
     side: float
 
 
-def find_faces(video: Video, cuts: Sequence[int]) -> list[Sighting]:
+def sampled_frames(video: Video, cuts: Sequence[int], side: int) -> tuple[Iterator[tuple[int, Frame]], int]:
+    """The frames on which people are sought, with their indices; and how many they are."""
     sampled = {frame for shot in shots_of(len(video), cuts) for frame in _sample_frames(shot, video.timeline.fps)}
+    frames = zip(range(max(sampled) + 1), video.frames(side), strict=False)
+    return ((index, frame) for index, frame in frames if index in sampled), len(sampled)
+
+
+def find_frontal_faces(video: Video, cuts: Sequence[int]) -> list[Sighting]:
+    """Finds faces with scikit-image's cascade, so that a video with given masks needs no download."""
     return [
         Sighting(index, *(round(value * video.width / frame.shape[1], 1) for value in face))
-        for index, frame in zip(range(max(sampled) + 1), video.frames(SIDE), strict=False)
-        if index in sampled
+        for index, frame in sampled_frames(video, cuts, SIDE)[0]
         for face in _detect(frame)
     ]
 

@@ -119,6 +119,7 @@ class Sam:
     ) -> Iterator[Mask]:
         """Propagates the mask `start` from the first frame. After each of `cuts` the object is sought anew.
 
+        Several masks (K, H, W) share the image encoder, and their union is yielded.
         SAM sees a crop that travels with the object (or `rects`), so that a small input size still gives fine edges.
         """
         from transformers import Sam2VideoInferenceSession
@@ -126,26 +127,31 @@ class Sam:
         session = Sam2VideoInferenceSession(
             inference_device=self.device, inference_state_device=self.device, dtype=torch.float32
         )
-        slot = session.obj_id_to_idx(0)
-        cropper = _CropTracker(start, self.size)
+        starts = start.reshape(-1, *start.shape[-2:])
+        slots = [session.obj_id_to_idx(number) for number in range(len(starts))]
+        memories = [session.output_dict_per_obj[slot]["non_cond_frame_outputs"] for slot in slots]
+        cropper = _CropTracker(mask := starts.max(axis=0), self.size)
         for index, frame in enumerate(frames):
             if index in cuts:
                 cropper.side = max(frame.shape)
-                session.output_dict_per_obj[slot]["non_cond_frame_outputs"].clear()
+                for memory in memories:
+                    memory.clear()
             rect = cropper.rect(frame.shape) if rects is None else rects[index]
             if index == 0:
-                crop = start[rect[1] : rect[3], rect[0] : rect[2]].astype(np.float32)
-                small = cv2.resize(crop, (self.size, self.size), interpolation=cv2.INTER_AREA) > 0.5
-                session.add_mask_inputs(slot, 0, torch.from_numpy(small)[None, None])
-                session.obj_with_new_inputs = [0]
+                for slot, crop in zip(slots, starts[:, rect[1] : rect[3], rect[0] : rect[2]], strict=True):
+                    small = cv2.resize(crop.astype(np.float32), (self.size,) * 2, interpolation=cv2.INTER_AREA) > 0.5
+                    session.add_mask_inputs(slot, 0, torch.from_numpy(small)[None, None])
+                session.obj_with_new_inputs = list(range(len(starts)))
             with self._autocast():
                 output = self._video_model(session, frame_idx=index, frame=self._pixels(frame, rect, self.size))
-            logits = output.pred_masks[0, 0].float().cpu().numpy()
-            mask = without_specks(full_mask(logits, rect, frame.shape), 0.005) if index else start
+            if index:
+                logits = output.pred_masks[:, 0].amax(dim=0).float().cpu().numpy()
+                mask = without_specks(full_mask(logits, rect, frame.shape), 0.005)
             cropper.update(mask)
             # The session would otherwise keep every frame and its memory.
             session.processed_frames.pop(index)
-            session.output_dict_per_obj[slot]["non_cond_frame_outputs"].pop(index - MEMORY_FRAMES, None)
+            for memory in memories:
+                memory.pop(index - MEMORY_FRAMES, None)
             yield mask
 
     def _pixels(self, image: Frame, rect: Rect, size: int) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""A track, and its file: the held object's masks, with the video's cuts and faces."""
+"""A track, and its file: the held object's masks, with the video's cuts, faces and hands."""
 
 import json
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from hoi_core.media.masks import Masks
 from hoi_core.store import atomic_write, check_version
 from hoi_core.tracking.boxes import fit_boxes
 from hoi_core.tracking.faces import Sighting, smooth_faces
+from hoi_core.tracking.people import HandSighting
 from hoi_core.tracking.target import Finding
 
 VERSION = 1
@@ -25,13 +26,17 @@ class TrackMeta(BaseModel):
     fps: float
     cuts: tuple[int, ...] = ()
     faces: list[Sighting] = []
+    hands: list[HandSighting] | None = None  # None if the detector has not looked for people
     findings: list[Finding] = []  # one a shot, if a detector chose the object
 
     def within(self, frames: range) -> "TrackMeta":
         """The notes of a video trimmed to `frames`."""
         cuts = tuple(cut - frames.start for cut in self.cuts if cut in frames[1:])
         faces = [seen._replace(frame=seen.frame - frames.start) for seen in self.faces if seen.frame in frames]
-        return self.model_copy(update={"cuts": cuts, "faces": faces})
+        hands = self.hands and [
+            one._replace(frame=one.frame - frames.start) for one in self.hands if one.frame in frames
+        ]
+        return self.model_copy(update={"cuts": cuts, "faces": faces, "hands": hands})
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,10 @@ class Track:
     def faces(self) -> Array:
         """(N, F, 4) the faces' rectangles on every frame."""
         return smooth_faces(self.notes.faces, len(self.masks), self.notes.fps, self.notes.cuts)
+
+    def faces_with(self, hands: "Track | None") -> Array:
+        """The faces that the detector saw when `hands` were tracked, if it looked; else its own."""
+        return (self if hands is None or hands.notes.hands is None else hands).faces
 
     def save(self, cache: UPath) -> None:
         metadata = {"version": str(VERSION), "notes": self.notes.model_dump_json()}

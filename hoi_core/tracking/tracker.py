@@ -1,5 +1,6 @@
 """Tracks the held object, and caches the result by the video's content and every setting that affects it."""
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -14,16 +15,18 @@ from hoi_core.media.shots import find_cuts, shots_of
 from hoi_core.media.video import Video
 from hoi_core.recipe import Tracking
 from hoi_core.store import exists, fingerprint
-from hoi_core.tracking.faces import find_faces
+from hoi_core.tracking.faces import find_frontal_faces
 from hoi_core.tracking.finder import Finder
-from hoi_core.tracking.fingers import track_fingers
 from hoi_core.tracking.given import read_object_masks
+from hoi_core.tracking.hands import track_hands
+from hoi_core.tracking.people import find_people
 from hoi_core.tracking.propagate import TrackPrompt, follow_both_ways
 from hoi_core.tracking.reid import drop_id_switches
 from hoi_core.tracking.sam import Sam
 from hoi_core.tracking.target import Finding, Target
 from hoi_core.tracking.track import Track, TrackMeta, track_path
 
+log = logging.getLogger(__name__)
 Review = Callable[[list[Finding]], None]
 
 
@@ -69,20 +72,27 @@ class Tracker:
                 prompts = [TrackPrompt(range(len(video)), anchor, partial(self._outline, video, target))]
             masks = Masks.of(follow_both_ways(self.sam, video, prompts, "tracking the object", cuts))
             masks = drop_id_switches(video, masks, cuts, [prompt.anchor for prompt in prompts])
-        faces = find_faces(video, cuts) if any(mask.any() for mask in masks) else []
-        track = Track(key, masks, TrackMeta(fps=video.timeline.fps, cuts=tuple(cuts), faces=faces, findings=findings))
+        notes = TrackMeta(fps=video.timeline.fps, cuts=tuple(cuts), findings=findings)
+        if target.mask:
+            notes.faces = find_frontal_faces(video, cuts)
+        elif any(mask.any() for mask in masks):
+            notes.faces, notes.hands = find_people(self.finder.text_detector, video, cuts, masks)
+        track = Track(key, masks, notes)
         track.save(self.cache)
         return track
 
-    def fingers_key(self, track_key: str) -> str:
-        return fingerprint(track_key, "fingers", self.settings.model, self.settings.size)
+    def hands_key(self, track_key: str) -> str:
+        return fingerprint(track_key, "hands", self.settings.model, self.settings.size, self.settings.text_detector)
 
-    def fingers(self, video: Video, track: Track) -> Masks:
-        key = self.fingers_key(track.key)
-        if not exists(track_path(self.cache, key)):
-            masks = track_fingers(self.sam, video, track.masks, track.boxes)
-            Track(key, masks, TrackMeta(fps=track.notes.fps)).save(self.cache)
-        return Track.load(self.cache, key).masks
+    def follow_hands(self, video: Video, track: Track) -> None:
+        """Tracks the hands on the object and stores them, with the people that the detector saw."""
+        notes = track.notes.model_copy()
+        if notes.hands is None:
+            notes.faces, notes.hands = find_people(self.finder.text_detector, video, notes.cuts, track.masks)
+        masks = track_hands(self.sam, video, track.masks, track.boxes, notes.hands)
+        if not any(mask.any() for mask in masks):
+            log.warning("in %s no hand was found on the object, so none is drawn in front of the product", video.path)
+        Track(self.hands_key(track.key), masks, notes).save(self.cache)
 
     def _detect(self, video: Video, target: Target, cuts: Sequence[int]) -> tuple[list[Finding], list[TrackPrompt]]:
         """Detects the object of each shot; or, if `at` names a frame, that frame's object for the whole video."""

@@ -54,11 +54,14 @@ def build_parser() -> argparse.ArgumentParser:
     reenact.add_argument("--end", metavar="S", help="leave out what comes after")
     reenact.add_argument("--scale", metavar="X", help="multiplies the product's sides")
     reenact.add_argument("--rotate", metavar="DEG", help="turns the product clockwise")
+    reenact.add_argument("--height-cm", metavar="H", help="the product's real height (default: the old object's area)")
+    reenact.add_argument("--object-height-cm", metavar="H", help="the old object's (default: go by the face or hand)")
+    reenact.add_argument("--shift", metavar="DX,DY", help="moves the product, in shares of its width and height")
     reenact.add_argument("--seed", metavar="N")
     reenact.add_argument("--audio", metavar="keep|drop|FILE")
     reenact.add_argument("--product-box", metavar="X0,Y0,X1,Y1", help="around the product in its photo")
     reenact.add_argument(
-        "--fingers", metavar="VIDEO_OR_DIR", help="for draft: masks of what stays in front (default: SAM)"
+        "--fingers", metavar="VIDEO_OR_DIR", help="masks of the hands, which stay in front (default: tracked)"
     )
     reenact.add_argument("--keep", metavar="VIDEO_OR_DIR", help="masks of what must not change, besides faces")
     reenact.add_argument("--overwrite", action="store_true", help="replace --out even if idit-hoi did not make it")

@@ -92,7 +92,7 @@ def _prepare_inputs(executor: Executor, plan: CatalogPlan, due: list[Entry]) -> 
     if items:
         to_track = sum(isinstance(item.row, VideoRow) for item in items)
         log.info("tracking %d videos and cutting out %d products", to_track, len(items) - to_track)
-    stage = partial(InputStage, recipe.tracking, plan.preparer.cache.root, plan.folder.state / "candidates")
+    stage = partial(InputStage, recipe, plan.preparer.cache.root, plan.folder.state / "candidates")
     results = executor.run(items, partial(on_the_tracking_pool, executor, recipe, stage), outages_fail_items=True)
     errors = {item.name: error for ((item, error),) in progress(results, len(items), "tracking and cutting out")}
     ready = []
@@ -139,7 +139,7 @@ def _render(executor: Executor, plan: CatalogPlan, ready: list[Entry], gpu_hours
 
 def _render_items(plan: CatalogPlan, entries: list[Entry]) -> Iterator[RenderItem]:
     """An item for each segment of each pair. Without windows to wait for, each chunk is an item from the start."""
-    renderer, segments = plan.renderer, cache(lambda keys: segments_of(plan.preparer.cache.summary(keys).boxes))
+    renderer, segments = plan.renderer, cache(lambda keys: segments_of(plan.preparer.cache.summary(keys).outline))
     for entry in entries:
         assert entry.origin
         spec = plan.spec(entry.pair)

@@ -168,7 +168,9 @@ def _score(executor: Executor, job: Evaluation, scored: list[ScoredCase]) -> dic
     log.info("scoring %d videos", sum(len(one.videos) for one in scored))
     by_name, missing = {one.case.name: one for one in scored}, dict[str, str]()
     stage = partial(ScoreStage, job.recipe, job.cache, job.out, job.frames)
-    items = [ScoreItem(one.case, one.videos) for one in scored]
+    recipes = {role: one.recipe if isinstance(one, Renderer) else job.recipe for role, one in job.methods.items()}
+    placements = {role: recipe.placement for role, recipe in recipes.items()}
+    items = [ScoreItem(one.case, one.videos, placements) for one in scored]
     results = executor.run(items, partial(on_the_tracking_pool, executor, job.recipe, stage))
     for ((item, error),) in progress(results, len(items), "scoring"):
         one = by_name[item.name]

@@ -16,7 +16,8 @@ from hoi_core.preparation.items import Item, Workspace, has_all_parts, rejoined
 from hoi_core.preparation.ledger import Ledger
 from hoi_core.preparation.missing import refusal_over_missing
 from hoi_core.preparation.selection import check_splits, select
-from hoi_core.preparation.stages import CutStage, LatentStage, TrackStage
+from hoi_core.preparation.stages import CutStage, LatentStage
+from hoi_core.preparation.tracks import TrackStage
 from hoi_core.progress import progress
 from hoi_core.recipe import STAGES, Recipe
 from hoi_core.reports.dataset_page import write_dataset_page

@@ -6,7 +6,17 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from hoi_core.errors import InputError
 from hoi_core.store import home, locate
-from hoi_core.tables.rows import BoxCell, PairRow, PointCell, ProductRow, Scale, VideoRow, read_table
+from hoi_core.tables.rows import (
+    BoxCell,
+    Centimetres,
+    PairRow,
+    PointCell,
+    ProductRow,
+    Scale,
+    ShiftCell,
+    VideoRow,
+    read_table,
+)
 from hoi_jobs.api.arguments import Url, job, output, output_folder
 from hoi_jobs.api.results import Catalogued, JobFailed, Written
 from hoi_jobs.resolve import Overrides, open_model
@@ -28,6 +38,9 @@ def reenact(
     end: NonNegativeFloat | None = None,
     scale: Scale = 1.0,
     rotate: float = 0.0,
+    height_cm: Centimetres = None,
+    object_height_cm: Centimetres = None,
+    shift: ShiftCell = None,
     seed: int = 0,
     audio: Url = "keep",
     product_box: BoxCell = None,
@@ -45,9 +58,11 @@ def reenact(
         raise InputError(f"--end {end:g} is not after --start {start:g}")
     urls = {"video": video, "mask": mask, "fingers": fingers, "keep_mask": keep}
     cells = {"id": "", "box": box, "point": point, "text": text, "at": at, "start": start, "end": end}
+    cells["object_height_cm"] = object_height_cm
+    placing = {"scale": scale, "rotate": rotate, "height_cm": height_cm, "shift": shift}
     swap = Swap(
         VideoRow.model_validate(cells | {name: str(locate(url)) for name, url in urls.items() if url}),
-        ProductRow(id="", image=str(locate(product)), box=product_box, scale=scale, rotate=rotate),
+        ProductRow.model_validate({"id": "", "image": str(locate(product)), "box": product_box} | placing),
         seed,
         "keep" if audio == "keep" else "drop" if audio == "drop" else locate(audio),
     )

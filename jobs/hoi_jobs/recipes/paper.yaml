@@ -1,7 +1,7 @@
 # The paper's setting on 8 H100s, with our additions off. It gives no hyperparameters, so these are wan14b's.
 extends: wan14b
 hole: {kind: paper, keep_faces: false}
-placement: {turn: false, size: hole}
+placement: {turn: false, size: hole, rigid: false, grip: false, avoid_mouth: false}
 colour_anchor: false
 views:
   crop: false

@@ -1,0 +1,96 @@
+"""Tracks the hands on the held object: SAM outlines the detector's boxes, and follows them for a few seconds."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from hoi_core.arrays import Frame, Mask
+from hoi_core.layout.geometry import BoxTrack
+from hoi_core.media.masks import Masks
+from hoi_core.media.morphology import deepest_point
+from hoi_core.media.video import Video
+from hoi_core.tracking.people import HandSighting
+from hoi_core.tracking.propagate import TrackPrompt, follow_both_ways
+from hoi_core.tracking.sam import (
+    BOTTOM_RIGHT,
+    OUTSIDE,
+    TOP_LEFT,
+    Prompt,
+    Rect,
+    Sam,
+    full_mask,
+    square_around,
+    without_specks,
+)
+
+STRETCH_SECONDS = 2.5  # after this the hands are outlined anew, before a mask can creep onto a sleeve or a neck
+NEAR = 0.25  # of a hand's side: how far its box may be from the object that it holds
+MIN_COVERED = 0.2  # of a hand's box, beside the object: with less of it tracked, that hand was missed
+
+
+def track_hands(sam: Sam, video: Video, masks: Masks, boxes: BoxTrack, sightings: Sequence[HandSighting]) -> Masks:
+    """Masks of the hands that touch the object, without the object's own pixels."""
+    touching: dict[int, list[HandSighting]] = defaultdict(list)
+    for seen in sightings:
+        if _window(masks[seen.frame], seen, NEAR).any():
+            touching[seen.frame].append(seen)
+    if not touching:
+        return Masks.of(mask & False for mask in masks)
+    rects = _crops(boxes, touching, (video.height, video.width))
+    stretches = [part for frames in boxes.appearances for part in _split(frames, STRETCH_SECONDS * video.timeline.fps)]
+
+    def follow(stretches: list[range], wanted: dict[int, list[HandSighting]]) -> Masks:
+        prompts = []
+        for frames in stretches:
+            if sampled := [index for index in frames if wanted.get(index)]:
+                anchor = max(sampled, key=lambda index: sum(seen.score for seen in wanted[index][:2]))
+                outline = partial(_outline, sam, wanted[anchor][:2], masks, rects[anchor])
+                prompts.append(TrackPrompt(frames, anchor, outline))
+        return Masks.of(follow_both_ways(sam, video, prompts, "following the hands", rects=rects))
+
+    hands = follow(stretches, touching)
+    # A hand that joins in later, or that SAM lost, gets a second pass.
+    missed = {
+        index: [one for one in seen if _window(hands[index], one)[~_window(masks[index], one)].mean() < MIN_COVERED]
+        for index, seen in touching.items()
+    }
+    late = follow(stretches, missed)
+    return Masks.of((first | second) & ~held for first, second, held in zip(hands, late, masks, strict=True))
+
+
+def _window(mask: Mask, hand: HandSighting, margin: float = 0) -> Mask:
+    """The part of `mask` under a hand's box, widened by `margin` of its side."""
+    x0, y0, x1, y1 = (np.array(hand.box) + margin * hand.side * np.array([-1, -1, 1, 1])).clip(0).astype(int)
+    return mask[y0:y1, x0:x1]
+
+
+def _split(frames: range, longest: float) -> list[range]:
+    return [range(part[0], part[-1] + 1) for part in np.array_split(frames, math.ceil(len(frames) / max(longest, 1)))]
+
+
+def _crops(boxes: BoxTrack, touching: dict[int, list[HandSighting]], shape: tuple[int, int]) -> list[Rect]:
+    """On each frame, a square around the object with room for a hand on every side."""
+    frames, present, sampled = np.arange(len(boxes.present)), np.flatnonzero(boxes.present), sorted(touching)
+    x, y, extent = (
+        np.interp(frames, present, values[present])
+        for values in (*boxes.smoothed[:, :2].T, boxes.cover[:, 2:4].max(axis=1))
+    )
+    hand = np.interp(frames, sampled, [max(seen.side for seen in touching[index]) for index in sampled])
+    return [square_around(*square, shape) for square in zip(x, y, extent + 2.2 * hand, strict=True)]
+
+
+def _outline(sam: Sam, hands: list[HandSighting], masks: Masks, rect: Rect, frame: Frame) -> Mask:
+    """(K, H, W) each hand's mask: of SAM's proposals, the one that best fills its box and keeps off the object."""
+    held = masks[hands[0].frame]
+    on_object, labels = deepest_point(held), (TOP_LEFT, BOTTOM_RIGHT, OUTSIDE)
+    prompts = [Prompt((hand.box[:2], hand.box[2:], on_object), labels) for hand in hands]
+    outlined = []
+    for hand, logits, ious in zip(hands, *sam.propose(frame, rect, prompts), strict=True):
+        proposals = [full_mask(one, rect, frame.shape) for one in logits]
+        inside = np.array([_window(mask & ~held, hand, 0.1).sum() for mask in proposals])
+        purity = inside / np.maximum([mask.sum() for mask in proposals], 1)
+        outlined.append(without_specks(proposals[(ious * purity**2 * np.sqrt(inside)).argmax()] & ~held))
+    return np.stack(outlined)
