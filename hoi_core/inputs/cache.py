@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, PngImagePlugin
 from pydantic import BaseModel, ConfigDict
 from upath import UPath
 
@@ -124,7 +124,8 @@ class InputCache:
 
     def product(self, keys: ProductKeys) -> Product:
         with self.cutout_path(keys).open("rb") as file:
-            return Product(Image.open(file, formats=["PNG"]))
+            image = Image.open(file, formats=["PNG"])
+            return Product(image, float(image.info.get("doubt", 0)))
 
     def aspect(self, keys: ProductKeys) -> float:
         """The cut-out's width over its height, from its header alone."""
@@ -145,8 +146,9 @@ class InputCache:
         _save(self.summary_path(keys), arrays)
 
     def save_product(self, keys: ProductKeys, product: Product) -> None:
+        (info := PngImagePlugin.PngInfo()).add_text("doubt", str(product.doubt))
         with atomic_write(self.cutout_path(keys)) as partial:
-            product.image.save(partial, "PNG", compress_level=1, icc_profile=None)
+            product.image.save(partial, "PNG", compress_level=1, icc_profile=None, pnginfo=info)
 
 
 def _save(path: UPath, values: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Tracks a video and cuts out a product, unless the cache has them."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -26,6 +27,8 @@ from hoi_core.tracking.target import Target
 from hoi_core.tracking.track import Track, TrackMeta, track_path
 from hoi_core.tracking.tracker import Tracker
 
+log = logging.getLogger(__name__)
+
 
 class InputPreparer:
     """Fills the cache. Models load on first use, so computing keys and looking them up loads none."""
@@ -44,6 +47,8 @@ class InputPreparer:
             for url in (row.mask, row.fingers if with_hands else None, row.keep_mask)
         )
         identity = fingerprint(index, row.box, row.point, row.text, row.at, mask, keep, *([limit] if limit else []))
+        if row.corrections:
+            identity = fingerprint(identity, target.corrections_digest)
         track = self._tracker.key(content, row.start, row.end, target)
         fingers = (fingers or self._tracker.hands_key(track)) if with_hands else None
         return VideoKeys(
@@ -71,6 +76,12 @@ class InputPreparer:
             return exists(self.cache.cutout_path(keys))
         tracks = [track_path(self.cache.root, key) for key in (keys.track, keys.fingers, keys.keep) if key]
         return all(exists(path) for path in (self.cache.index_path(keys), self.cache.summary_path(keys), *tracks))
+
+    def repeat_warnings(self, *inputs: VideoKeys | ProductKeys) -> None:
+        """Logs what an earlier run noticed about these inputs, since they will not be read again."""
+        for keys in inputs:
+            for line in self.cache.warnings(keys):
+                log.warning("%s", line)
 
     def open_video(self, row: VideoRow, keys: VideoKeys) -> Video:
         """Opens and indexes the video, stores the row's own masks, and refuses what can be refused without tracking."""
@@ -115,7 +126,7 @@ class InputPreparer:
             product = given_outline(photo, row) or cut_out(photo, self._tracker.sam, row.box)
         product.image.thumbnail((TALLEST, TALLEST), Image.Resampling.LANCZOS)
         self._check_unchanged(row, keys)
-        self.cache.save_product(keys, Product(product.image))
+        self.cache.save_product(keys, Product(product.image, product.doubt))
 
     def _store_masks(
         self, row: VideoRow, keys: VideoKeys, video: Video, url: str | None, key: str | None, kind: MaskKind

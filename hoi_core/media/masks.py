@@ -75,7 +75,7 @@ def read_masks(path: UPath, video: Video, kind: MaskKind = "regions") -> Masks:
     Regions can fill the frame, so only the other kinds may be black on white. An object has just one label.
     """
     name = f"mask {path}"
-    source = _images_in(path) if is_folder(path) else Video(path, what="mask")
+    source = images_in(path) if is_folder(path) else Video(path, what="mask")
     first = _first_frame(name, len(source), video)
 
     def all_marks() -> Iterator[Array]:
@@ -136,9 +136,9 @@ def _fitted(name: str, picture: Array, video: Video) -> Array:
 
 def masks_digest(path: UPath) -> str:
     """A digest of only the files that `read_masks` reads, so that a stray `.DS_Store` changes nothing."""
-    return fingerprint([*map(content_digest, _images_in(path))]) if is_folder(path) else content_digest(path, "mask")
+    return fingerprint([*map(content_digest, images_in(path))]) if is_folder(path) else content_digest(path, "mask")
 
 
-def _images_in(folder: UPath) -> list[UPath]:
+def images_in(folder: UPath) -> list[UPath]:
     files = [f for f in folder.iterdir() if f.suffix.lower() in IMAGE_SUFFIXES and not f.name.startswith(".")]
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))  # 2 before 10

@@ -40,6 +40,7 @@ def write_mp4(
     threads: int = 0,
     span: range | None = None,
     keep_odd_size: bool = False,
+    comment: str = "",
 ) -> None:
     """Encodes one frame for each stamp of `timeline`, or of its `span`, and writes the file atomically.
 
@@ -50,7 +51,7 @@ def write_mp4(
     first, scaler = next(frames), VideoReformatter()
     # One header for all chunks, and the same bytes on every processor and in every run.
     options = {"crf": str(crf), "g": str(gop_size), "x264-params": "stitchable=1:cpu-independent=1"}
-    with atomic_write(destination) as partial, _open_output(partial, timeline) as output:
+    with atomic_write(destination) as partial, _open_output(partial, timeline, comment) as output:
         stream = _add_video_stream(output, first, timeline, colour, options)
         stream.codec_context.thread_count = threads
 
@@ -71,9 +72,7 @@ def _with_even_sides(rgb: Frame) -> Frame:
 
 def join_mp4(path: Path, parts: list[UPath], timeline: Timeline, sound: Sound | None, comment: str) -> None:
     """Concatenates `parts` without re-encoding. `write_mp4` wrote them for the spans of `timeline`, in order."""
-    with _open_output(path, timeline) as output:
-        if comment:
-            output.metadata["comment"] = comment
+    with _open_output(path, timeline, comment) as output:
         with open_container(parts[0], "chunk") as first:
             stream = output.add_stream_from_template(first.streams.video[0], opaque=True)
             header = first.streams.video[0].codec_context.extradata
@@ -92,10 +91,13 @@ def _copy_packets(parts: list[UPath], header: bytes | None, stream: Any) -> Iter
                     yield packet
 
 
-def _open_output(path: Path, timeline: Timeline) -> OutputContainer:
+def _open_output(path: Path, timeline: Timeline, comment: str) -> OutputContainer:
     # The default clock for edit lists is 1 ms, which would move a first frame that starts late.
     options = {"movflags": "+faststart", "movie_timescale": str(timeline.time_base.denominator)}
-    return av.open(str(path), "w", format="mp4", options=options)
+    output = av.open(str(path), "w", format="mp4", options=options)
+    if comment:
+        output.metadata["comment"] = comment
+    return output
 
 
 def _mux(output: OutputContainer, packets: Iterator[Any], timeline: Timeline, span: range, sound: Sound | None) -> None:

@@ -114,7 +114,7 @@ class Item(BaseModel):
     @property
     def is_prompted(self) -> bool:
         """Whether the user said where or when to look, so that one track covers the whole row."""
-        return bool(self.row.box or self.row.point or self.row.mask) or self.row.at is not None
+        return bool(self.row.box or self.row.point or self.row.mask or self.row.corrections) or self.row.at is not None
 
     @property
     def open_parts(self) -> list[Part]:

@@ -11,14 +11,8 @@ from hoi_core.store import fingerprint, is_file, read_json, write_json
 from hoi_core.tables.rows import VideoRow
 
 VERSION = 1
-LABELS = {
-    "id",
-    "group",
-    "split",
-    "keep_mask",
-    "object_height_cm",
-    "extra",
-}  # columns that change nothing in a clip's shards
+# The columns that change nothing in a clip's shards.
+LABELS = {"id", "group", "split", "keep_mask", "object_height_cm", "extra"}
 
 
 class Ledger:
@@ -61,7 +55,8 @@ class Ledger:
         versions = [self._versions[name] for name in self._files(row)]
         if not all(one.mark for one in versions):
             return None
-        unused = set() if self._uses_hands else {"fingers"}
+        is_used = {"fingers": self._uses_hands, "corrections": bool(row.corrections)}
+        unused = {column for column in is_used if not is_used[column]}
         return fingerprint(row.model_dump(exclude=LABELS | unused), versions, settings)
 
     def _files(self, row: VideoRow) -> list[str]:

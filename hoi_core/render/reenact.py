@@ -3,7 +3,6 @@
 import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,7 +13,6 @@ from hoi_core.inputs.preparer import InputPreparer
 from hoi_core.layout.adjustment import Adjustment
 from hoi_core.listing import remove_folder
 from hoi_core.machine import best_device
-from hoi_core.media.containers import open_container
 from hoi_core.media.sound import Sound
 from hoi_core.media.video import Video
 from hoi_core.progress import progress
@@ -23,6 +21,7 @@ from hoi_core.render.plan import FilePlan, RenderSpec
 from hoi_core.render.renderer import NOTICE, Renderer
 from hoi_core.render.tasks import ChunkTask
 from hoi_core.render.worker import WindowWorker
+from hoi_core.reports.ownership import is_own_video
 from hoi_core.store import exists, fingerprint, is_folder, locate, require_folder
 from hoi_core.tables.rows import ProductRow, VideoRow
 
@@ -43,8 +42,7 @@ def reenact(swap: Swap, renderer: Renderer, cache: UPath, out: UPath, overwrite:
     _check_output(out, swap, overwrite)
     inputs = InputPreparer(renderer.recipe.tracking, cache, device := best_device())
     video, product = inputs.keys_of_video(swap.video, renderer.needs_hands), inputs.keys_of_product(swap.product)
-    for line in (*inputs.cache.warnings(video), *inputs.cache.warnings(product)):  # an earlier run's
-        log.warning("%s", line)
+    inputs.repeat_warnings(video, product)
     sound = _sound(swap, inputs.open_video(swap.video, video))
     inputs.prepare_product(swap.product, product)
     inputs.prepare_video(swap.video, video, out.with_name(f"{out.stem}.candidates.png"))
@@ -87,12 +85,6 @@ def _check_output(out: UPath, swap: Swap, overwrite: bool) -> None:
     inputs = [*swap.video.files, *swap.product.files, *([] if isinstance(swap.audio, str) else [str(swap.audio)])]
     if out.resolve() in [locate(path).resolve() for path in inputs]:
         raise InputError(f"output {out} would overwrite an input")
-    if not overwrite and exists(out) and not _is_our_result(out):
+    if not overwrite and exists(out) and not is_own_video(out, NOTICE):
         raise InputError(f"output {out} exists, and idit-hoi did not make it: choose another --out, or add --overwrite")
     require_folder(out.parent)
-
-
-def _is_our_result(path: UPath) -> bool:
-    with suppress(InputError), open_container(path, "output") as container:
-        return container.metadata.get("comment", "").startswith(NOTICE)
-    return not path.stat().st_size  # as `mktemp` leaves it

@@ -1,5 +1,7 @@
 """Pictures and videos for people to check: thumbnails, previews and side-by-side comparisons."""
 
+import math
+from functools import partial
 from itertools import islice
 
 import cv2
@@ -47,11 +49,25 @@ def write_preview(path: UPath, source: Frame, result: Frame, layout: Layout, ind
     _write_with_photo(path, [view.crop(source), view.crop(result)], layout, view.size)
 
 
+def track_frame(frame: Frame, mask: Mask, hands: Mask | None, seconds: float) -> Frame:
+    """A frame with its masks tinted, and with the time and the pixel scales by which a correction names a spot."""
+    shown = _tinted(frame, 0.45 * mask, MASK)
+    image = Image.fromarray(shown if hands is None else _tinted(shown, 0.35 * hands, VIEW))
+    size = max(image.size) // 60 + 6
+    draw, font, step = ImageDraw.Draw(image), ImageFont.load_default(size), 100 * math.ceil(size / 25)
+    write = partial(draw.text, fill=HIGHLIGHT, font=font, stroke_width=2, stroke_fill=INK)
+    for at in range(step, max(image.size), step):
+        write((at, 0), f"|\n{at}", anchor="ma", align="center")
+        write((0, at), f"- {at}", anchor="lm")
+    write((image.width - size, image.height - size), f"{math.ceil(1000 * seconds) / 1000:.3f} s", anchor="rs")
+    return np.asarray(image)
+
+
 def _write_with_photo(path: UPath, panels: list[Frame], layout: Layout, size: tuple[int, int]) -> None:
     photo = ImageOps.pad(layout.product.image, size)
     on_grey = Image.alpha_composite(Image.new("RGBA", photo.size, BACKDROP), photo).convert("RGB")
-    with atomic_write(path) as partial:
-        Image.fromarray(np.hstack([*panels, np.asarray(on_grey)])).save(partial, "JPEG", quality=80)
+    with atomic_write(path) as file:
+        Image.fromarray(np.hstack([*panels, np.asarray(on_grey)])).save(file, "JPEG", quality=80)
 
 
 def _tinted(frame: Frame, weights: Array, colour: tuple[int, int, int]) -> Frame:

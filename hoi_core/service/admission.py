@@ -36,7 +36,7 @@ def admit(request: JobRequest, settings: Settings) -> StoredJob:
     named = {field: _permitted(name, settings) for field in fields if (name := getattr(request, field)) is not None}
     urls = {field: _fetched(url, settings) if url.startswith(WEB) else url for field, url in named.items()}
     image, image_mask = urls.pop("product"), urls.pop("product_mask", None)
-    cells = request.model_dump(include={"box", "point", "text", "at", "start", "end", "object_height_cm"})
+    cells = request.model_dump(include=set(VideoRow.model_fields) - set(VideoRow.paths))
     try:
         video = VideoRow.model_validate({"id": ""} | urls | cells)
     except ValidationError as error:

@@ -15,7 +15,8 @@ from hoi_core.metrics.scores import Scores
 from hoi_core.render.generator import RendererKind
 from hoi_core.service.settings import Settings
 from hoi_core.store import exists, read_json, remove_file, write_json
-from hoi_core.tables.rows import Centimetres, ProductRow, Scale, Seed, ShiftCell, VideoRow
+from hoi_core.tables.rows import ProductRow, VideoRow
+from hoi_core.tables.values import Centimetres, Corrections, Scale, Seed, ShiftCell
 from hoi_core.tracking.target import Box
 
 VERSION = 1
@@ -39,6 +40,7 @@ class JobRequest(BaseModel):
     text: Words | None = None
     mask: File | None = None
     at: Seconds | None = None
+    corrections: Corrections = ()
     start: Seconds = 0.0
     end: Seconds | None = None
     fingers: File | None = None

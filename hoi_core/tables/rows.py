@@ -1,10 +1,9 @@
-"""Tables of videos, products and pairs: the columns and what their cells may hold."""
+"""Tables of videos, products and pairs, and their columns."""
 
 import logging
 import re
 from collections import Counter
 from difflib import get_close_matches
-from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -14,61 +13,25 @@ from hoi_core.errors import InputError, explain
 from hoi_core.store import read_file
 from hoi_core.tables.cells import Unreadable, as_text
 from hoi_core.tables.readers import READERS, Header
+from hoi_core.tables.values import (
+    BoxCell,
+    Centimetres,
+    Corrections,
+    Degrees,
+    PointCell,
+    Scale,
+    Seconds,
+    Seed,
+    ShiftCell,
+)
 
 log = logging.getLogger(__name__)
 
 TABLE_SUFFIXES = tuple(READERS)
-CLOCK_TIME = re.compile(r"(?:(\d+):(?=[0-5]?\d:))?(\d+):([0-5]\d(?:[.,]\d+)?)")
-GROUPED_NUMBER = re.compile(r"\d{1,3}([,.\s])\d{3}(?!\1)[.,]\d+")  # 1,250.5 or 1.250,5
-
-
-def _numbers(count: int, cell: Any) -> Any:
-    if not isinstance(cell, str):
-        return cell
-    listed = cell.replace('"', "").strip("[]() ")
-    numbers = re.split(r"[\s,;]+", listed)
-    if len(numbers) != count:  # then some commas are decimal marks: 10,5 20,5
-        numbers = [number.replace(",", ".") for number in re.split(r",\s+|[\s;]+", listed)]
-    if len(numbers) != count:
-        raise ValueError(f"needs {count} numbers")
-    return numbers
-
-
-def _seconds(cell: Any) -> Any:
-    if not isinstance(cell, str):
-        return cell
-    if clock := CLOCK_TIME.fullmatch(cell):
-        return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
-    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
-        raise ValueError(f"could be {cell.replace(',', '.')} or {cell.replace(',', '')} seconds: write one of these")
-    if grouped := GROUPED_NUMBER.fullmatch(cell):
-        cell = cell.replace(grouped[1], "")
-    try:
-        return float(cell.replace(",", "."))
-    except ValueError:
-        raise ValueError("needs seconds, such as 65.5, or a time, such as 1:05.5 or 0:01:05.5") from None
 
 
 def _split(cell: Any) -> Any:
     return {"val": "validation"}.get(cell.lower(), cell.lower()) if isinstance(cell, str) else cell
-
-
-def _decimal(cell: Any) -> Any:
-    return cell.replace(",", ".") if isinstance(cell, str) else cell
-
-
-def _centimetres(cell: Any) -> Any:
-    return _decimal(re.sub(r"(?i)\s*cm$", "", cell)) if isinstance(cell, str) else cell
-
-
-BoxCell = Annotated[tuple[float, float, float, float] | None, BeforeValidator(partial(_numbers, 4))]
-PointCell = Annotated[tuple[float, float] | None, BeforeValidator(partial(_numbers, 2))]
-Scale = Annotated[float, Field(ge=0.05, le=20), BeforeValidator(_decimal)]
-Degrees = Annotated[float, BeforeValidator(_decimal)]
-Centimetres = Annotated[Annotated[float, Field(ge=0.5, le=300)] | None, BeforeValidator(_centimetres)]
-Share = Annotated[float, Field(ge=-5, le=5)]
-ShiftCell = Annotated[tuple[Share, Share] | None, BeforeValidator(partial(_numbers, 2))]
-Seed = Annotated[int, Field(ge=0, lt=2**53)]  # JSON and spreadsheets round larger ones
 
 
 class Row(BaseModel):
@@ -94,9 +57,10 @@ class VideoRow(Row):
     point: PointCell = None
     mask: str | None = None
     text: str | None = None  # words that name the held object
-    at: Annotated[float | None, BeforeValidator(_seconds)] = None
-    start: Annotated[float, Field(ge=0), BeforeValidator(_seconds)] = 0.0  # cache keys tell 0 from 0.0
-    end: Annotated[float | None, BeforeValidator(_seconds)] = None
+    at: Seconds | None = None
+    corrections: Corrections = ()
+    start: Annotated[Seconds, Field(ge=0)] = 0.0  # cache keys tell 0 from 0.0
+    end: Seconds | None = None
     fingers: str | None = None  # masks of the hands, which stay in front of the product
     keep_mask: str | None = None  # masks of what the hole leaves alone, besides faces
     object_height_cm: Centimetres = None

@@ -7,8 +7,9 @@ from upath import UPath
 
 from hoi_core.errors import InputError
 from hoi_core.media.video import Video
-from hoi_core.store import exists, locate
+from hoi_core.store import exists, fingerprint, locate
 from hoi_core.tables.rows import VideoRow
+from hoi_core.tables.values import Correction
 
 Box = tuple[float, float, float, float]  # x0, y0, x1, y1
 MIN_SCORE = 0.1  # below it nothing counts as held
@@ -28,6 +29,7 @@ class Target:
     mask: UPath | None = None
     at: float | None = None
     text: str | None = None
+    corrections: tuple[Correction, ...] = ()  # applied to the track that the rest gives
 
     def __post_init__(self) -> None:
         given = [name for name in ("box", "point", "mask", "text") if getattr(self, name) is not None]
@@ -37,11 +39,15 @@ class Target:
 
     @classmethod
     def of(cls, row: VideoRow) -> "Target":
-        return cls(row.box, row.point, locate(row.mask) if row.mask else None, row.at, row.text)
+        return cls(row.box, row.point, locate(row.mask) if row.mask else None, row.at, row.text, row.corrections)
 
     @property
     def needs_detector(self) -> bool:
         return not (self.box or self.point or self.mask)
+
+    @property
+    def corrections_digest(self) -> str:
+        return fingerprint([one.model_dump() for one in sorted(self.corrections, key=lambda one: one.at)])
 
     def check(self, video: Video) -> None:
         size = (video.width, video.height)
@@ -51,8 +57,22 @@ class Target:
             video.frame_at(self.at)
         if self.box:
             check_box(self.box, size, "box", "frame")
-        if self.point and not (0 <= self.point[0] < size[0] and 0 <= self.point[1] < size[1]):
-            raise InputError(f"point {_comma_separated(self.point)} is outside the {size[0]}x{size[1]} frame")
+        if self.point:
+            _check_point(self.point, size, "point")
+        corrected = set()
+        for one in self.corrections:
+            if (frame := video.frame_at(one.at)) in corrected:
+                raise InputError(f"two corrections are for the frame at {one.at:g} s: make them one")
+            corrected.add(frame)
+            if one.box:
+                check_box(one.box, size, f"the correction at {one.at:g} s: box", "frame")
+            for point in (*one.points, *one.negatives):
+                _check_point(point, size, f"the correction at {one.at:g} s: point")
+
+
+def _check_point(point: tuple[float, float], size: tuple[int, int], name: str) -> None:
+    if not (0 <= point[0] < size[0] and 0 <= point[1] < size[1]):
+        raise InputError(f"{name} {_comma_separated(point)} is outside the {size[0]}x{size[1]} frame")
 
 
 def check_box(box: Box, size: tuple[int, int], name: str, picture: str) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -15,6 +16,7 @@ from hoi_core.media.shots import find_cuts, shots_of
 from hoi_core.media.video import Video
 from hoi_core.recipe import Tracking
 from hoi_core.store import exists, fingerprint
+from hoi_core.tracking.corrections import apply_corrections
 from hoi_core.tracking.faces import find_frontal_faces
 from hoi_core.tracking.finder import Finder
 from hoi_core.tracking.given import read_object_masks
@@ -37,9 +39,12 @@ class Tracker:
 
     def key(self, video_digest: str, start: float, end: float | None, target: Target) -> str:
         """A track's cache key, found without decoding. The device is left out, so GPUs reuse what a draft showed."""
+        settings = self.settings
+        if target.corrections:
+            uncorrected = self.key(video_digest, start, end, replace(target, corrections=()))
+            return f"{uncorrected}-{fingerprint(target.corrections_digest, settings.model, settings.size)}"
         if target.mask:
             return fingerprint(video_digest, float(start), end, masks_digest(target.mask))
-        settings = self.settings
         how: list[object] = [target.box, target.point, target.at, settings.model, settings.size]
         if target.needs_detector:
             how += [settings.detector, settings.looks, target.text and (target.text, settings.text_detector)]
@@ -60,18 +65,8 @@ class Tracker:
     ) -> Track:
         """Tracks anew and stores the result, even if the detector found nothing, so that no rerun looks again."""
         target.check(video)
-        findings: list[Finding] = []
-        if target.mask:
-            masks = read_object_masks(target.mask, video, cuts)
-        else:
-            if target.needs_detector:
-                findings, prompts = self._detect(video, target, cuts)
-                review(findings)
-            else:
-                anchor = 0 if target.at is None else video.frame_at(target.at)
-                prompts = [TrackPrompt(range(len(video)), anchor, partial(self._outline, video, target))]
-            masks = Masks.of(follow_both_ways(self.sam, video, prompts, "tracking the object", cuts))
-            masks = drop_id_switches(video, masks, cuts, [prompt.anchor for prompt in prompts])
+        masks, findings = self._uncorrected(video, target, key.partition("-")[0], cuts, review)
+        masks = apply_corrections(self.sam, video, masks, cuts, target.corrections)
         notes = TrackMeta(fps=video.timeline.fps, cuts=tuple(cuts), findings=findings)
         if target.mask:
             notes.faces = find_frontal_faces(video, cuts)
@@ -93,6 +88,27 @@ class Tracker:
         if not any(mask.any() for mask in masks):
             log.warning("in %s no hand was found on the object, so none is drawn in front of the product", video.path)
         Track(self.hands_key(track.key), masks, notes).save(self.cache)
+
+    def _uncorrected(
+        self, video: Video, target: Target, key: str, cuts: Sequence[int], review: Review
+    ) -> tuple[Masks, list[Finding]]:
+        """The masks before any correction, and the detector's findings. A stored track under `key` saves the work."""
+        if target.mask:
+            return read_object_masks(target.mask, video, cuts), []
+        if exists(track_path(self.cache, key)):
+            stored = Track.load(self.cache, key)
+            if target.needs_detector:
+                review(stored.notes.findings)
+            return stored.masks, stored.notes.findings
+        findings: list[Finding] = []
+        if target.needs_detector:
+            findings, prompts = self._detect(video, target, cuts)
+            review(findings)
+        else:
+            anchor = 0 if target.at is None else video.frame_at(target.at)
+            prompts = [TrackPrompt(range(len(video)), anchor, partial(self._outline, video, target))]
+        masks = Masks.of(follow_both_ways(self.sam, video, prompts, "tracking the object", cuts))
+        return drop_id_switches(video, masks, cuts, [prompt.anchor for prompt in prompts]), findings
 
     def _detect(self, video: Video, target: Target, cuts: Sequence[int]) -> tuple[list[Finding], list[TrackPrompt]]:
         """Detects the object of each shot; or, if `at` names a frame, that frame's object for the whole video."""

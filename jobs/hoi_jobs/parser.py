@@ -21,6 +21,24 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{self.prog}: {message}")
 
 
+def _add_held_object(sub: argparse.ArgumentParser) -> None:
+    held = sub.add_mutually_exclusive_group()
+    held.add_argument("--box", metavar="X0,Y0,X1,Y1", help="around the held object, in pixels")
+    held.add_argument("--point", metavar="X,Y", help="on the held object")
+    held.add_argument("--mask", metavar="VIDEO_OR_DIR", help="the held object on every frame, white on black")
+    held.add_argument("--text", metavar="T", help="names the held object; with none of these four, a detector finds it")
+    sub.add_argument("--at", metavar="SECONDS", help="when the box, point or text holds (default: the start)")
+    sub.add_argument(
+        "--correction",
+        dest="corrections",
+        action="append",
+        metavar='"SECONDS box=... point=X,Y not=X,Y"',
+        help="a further prompt where the track goes wrong; repeatable",
+    )
+    sub.add_argument("--start", metavar="S", help="leave out what comes before")
+    sub.add_argument("--end", metavar="S", help="leave out what comes after")
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="hoi", description="Put another product in the hand. Every path may be an fsspec URL.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -44,14 +62,7 @@ def build_parser() -> argparse.ArgumentParser:
     reenact.add_argument("video")
     reenact.add_argument("product", help="a photo; without transparency it is cut out by SAM")
     reenact.add_argument("--out", required=True, metavar="FILE.mp4")
-    held = reenact.add_mutually_exclusive_group()
-    held.add_argument("--box", metavar="X0,Y0,X1,Y1", help="around the held object, in pixels")
-    held.add_argument("--point", metavar="X,Y", help="on the held object")
-    held.add_argument("--mask", metavar="VIDEO_OR_DIR", help="the held object on every frame, white on black")
-    held.add_argument("--text", metavar="T", help="names the held object; with none of these four, a detector finds it")
-    reenact.add_argument("--at", metavar="SECONDS", help="when the box, point or text holds (default: the start)")
-    reenact.add_argument("--start", metavar="S", help="leave out what comes before")
-    reenact.add_argument("--end", metavar="S", help="leave out what comes after")
+    _add_held_object(reenact)
     reenact.add_argument("--scale", metavar="X", help="multiplies the product's sides")
     reenact.add_argument("--rotate", metavar="DEG", help="turns the product clockwise")
     reenact.add_argument("--height-cm", metavar="H", help="the product's real height (default: the old object's area)")
@@ -65,6 +76,13 @@ def build_parser() -> argparse.ArgumentParser:
     )
     reenact.add_argument("--keep", metavar="VIDEO_OR_DIR", help="masks of what must not change, besides faces")
     reenact.add_argument("--overwrite", action="store_true", help="replace --out even if idit-hoi did not make it")
+
+    track = command("track", "write the held object's masks, to check, correct or retouch them", "small", caches=True)
+    track.add_argument("video")
+    track.add_argument("--out", required=True, metavar="DIR", help="for numbered PNGs, which --mask takes back")
+    _add_held_object(track)
+    track.add_argument("--hands", action="store_true", help="also write DIR/hands, which --fingers takes back")
+    track.add_argument("--overwrite", action="store_true", help="replace masks in DIR even if they were retouched")
 
     catalog = command("catalog", "put every product in every video; a rerun does what changed", "the bundle's", True)
     catalog.add_argument("videos", help="a folder, a glob or a table")

@@ -6,7 +6,7 @@ A job imports `hoi_pipelines` only once it needs it, since that reads RAY_ADDRES
 from hoi_core.errors import InputError, RunFailed
 from hoi_jobs.api.evaluation import evaluate
 from hoi_jobs.api.first_steps import demo, doctor
-from hoi_jobs.api.rendering import catalog, reenact
+from hoi_jobs.api.rendering import catalog, reenact, track
 from hoi_jobs.api.results import (
     Catalogued,
     Diagnosis,
@@ -44,5 +44,6 @@ __all__ = [
     "reenact",
     "serve",
     "show_progress",
+    "track",
     "train",
 ]

@@ -16,7 +16,7 @@ from hoi_jobs.resolve import Name
 
 Given = ParamSpec("Given")
 Returned = TypeVar("Returned")
-FLAGS = {"overrides": "--set", "baseline_overrides": "--baseline-set"}
+FLAGS = {"overrides": "--set", "baseline_overrides": "--baseline-set", "corrections": "--correction"}
 
 
 def _as_text(url: object) -> str:

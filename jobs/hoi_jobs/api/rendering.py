@@ -1,25 +1,17 @@
-"""One swap, and a catalog of them."""
+"""One track, one swap, and a catalog of them."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from hoi_core.errors import InputError
 from hoi_core.store import home, locate
-from hoi_core.tables.rows import (
-    BoxCell,
-    Centimetres,
-    PairRow,
-    PointCell,
-    ProductRow,
-    Scale,
-    ShiftCell,
-    VideoRow,
-    read_table,
-)
+from hoi_core.tables.rows import PairRow, ProductRow, VideoRow, read_table
+from hoi_core.tables.values import BoxCell, Centimetres, Corrections, PointCell, Scale, ShiftCell
 from hoi_jobs.api.arguments import Url, job, output, output_folder
 from hoi_jobs.api.results import Catalogued, JobFailed, Written
-from hoi_jobs.resolve import Overrides, open_model
+from hoi_jobs.resolve import Overrides, open_model, open_recipe
 
 
 @job
@@ -34,6 +26,7 @@ def reenact(
     mask: Url | None = None,
     text: str | None = None,
     at: NonNegativeFloat | None = None,
+    corrections: Corrections = (),
     start: NonNegativeFloat = 0.0,
     end: NonNegativeFloat | None = None,
     scale: Scale = 1.0,
@@ -54,14 +47,11 @@ def reenact(
     """Puts a product in the hand in one video, in this process."""
     from hoi_core.render.reenact import Swap, reenact
 
-    if end is not None and end <= start:
-        raise InputError(f"--end {end:g} is not after --start {start:g}")
+    cells = {"box": box, "point": point, "text": text, "at": at, "corrections": corrections}
     urls = {"video": video, "mask": mask, "fingers": fingers, "keep_mask": keep}
-    cells = {"id": "", "box": box, "point": point, "text": text, "at": at, "start": start, "end": end}
-    cells["object_height_cm"] = object_height_cm
     placing = {"scale": scale, "rotate": rotate, "height_cm": height_cm, "shift": shift}
     swap = Swap(
-        VideoRow.model_validate(cells | {name: str(locate(url)) for name, url in urls.items() if url}),
+        _video_row(urls, cells | {"object_height_cm": object_height_cm}, start, end),
         ProductRow.model_validate({"id": "", "image": str(locate(product)), "box": product_box} | placing),
         seed,
         "keep" if audio == "keep" else "drop" if audio == "drop" else locate(audio),
@@ -69,6 +59,42 @@ def reenact(
     tracks, result = output_folder(cache or home() / "cache"), output(out)
     reenact(swap, open_model(model, recipe, overrides), tracks, result, overwrite)
     return Written(str(result))
+
+
+@job
+def track(
+    video: Url,
+    *,
+    out: Url,
+    box: BoxCell = None,
+    point: PointCell = None,
+    mask: Url | None = None,
+    text: str | None = None,
+    at: NonNegativeFloat | None = None,
+    corrections: Corrections = (),
+    start: NonNegativeFloat = 0.0,
+    end: NonNegativeFloat | None = None,
+    hands: bool = False,
+    overwrite: bool = False,
+    recipe: Url | None = None,
+    overrides: Overrides = (),
+    cache: Url | None = None,
+) -> Written:
+    """Writes the held object's masks as numbered PNGs, with a preview."""
+    from hoi_core.render.track_export import export_track
+
+    cells = {"box": box, "point": point, "text": text, "at": at, "corrections": corrections}
+    row = _video_row({"video": video, "mask": mask}, cells, start, end)
+    tracks, folder = output_folder(cache or home() / "cache"), output_folder(out)
+    export_track(row, open_recipe(recipe or "small", overrides).tracking, tracks, folder, hands, overwrite)
+    return Written(str(folder))
+
+
+def _video_row(urls: Mapping[str, Url | None], cells: Mapping[str, Any], start: float, end: float | None) -> VideoRow:
+    if end is not None and end <= start:
+        raise InputError(f"--end {end:g} is not after --start {start:g}")
+    files = {name: str(locate(url)) for name, url in urls.items() if url}
+    return VideoRow.model_validate({"id": "", "start": start, "end": end, **cells, **files})
 
 
 @job
