@@ -9,11 +9,12 @@ import pyarrow.parquet as pq
 
 from hoi_core.catalog.folder import Provenance, Record
 from hoi_core.catalog.plan import CatalogPlan, Entry
+from hoi_core.metrics.scores import FAULTS, HIGHER_IS_WORSE
 from hoi_core.reports.pages import encodable, write_html
 from hoi_core.store import atomic_write
 from hoi_core.tables.pairs import RESULTS, REVIEW, STATE, Pair
 
-CHECKS = ("product_score", "fidelity", "leftover", "flicker", "frozen")
+CHECKS = ("product_score", "fidelity", *HIGHER_IS_WORSE)
 COLUMNS = {
     **dict.fromkeys(("video_id", "product_id", "status", "reason", "output", "flags"), pa.string()),
     **dict.fromkeys(("risk", *CHECKS, "edited_share", "worst_at", "seconds", "gpu_seconds"), pa.float64()),
@@ -96,5 +97,5 @@ def _write_page(plan: CatalogPlan, rows: list[dict[str, Any]]) -> None:
     ]
     counts = Counter(row["status"] for row in rows)
     values = {"rows": shown, "counts": counts, "flagged": sum(bool(row.get("flags")) for row in rows)}
-    values |= {"model": plan.renderer, "previews": f"{STATE}/previews"}
+    values |= {"model": plan.renderer, "previews": f"{STATE}/previews", "faults": FAULTS}
     write_html(plan.folder.root / REVIEW, "review_page.html", **values)

@@ -68,7 +68,7 @@ class TrackSummary:
         fps, shape = track.notes.fps, (video.height, video.width)
         rigid = fit_boxes(track.masks, fps, track.notes.cuts, texture_motion(video.frames(), track.masks))
         hand_sides = np.full(len(video), np.nan)
-        for seen in hands.notes.hands or ():
+        for seen in hands.notes.hands or track.notes.hands or ():
             hand_sides[seen.frame] = np.fmax(hand_sides[seen.frame], seen.side)  # the smaller is partly hidden
         rigid = with_grips(replace(rigid, hand_sides=hand_sides), track.masks, hands.masks, fps)
         outline = replace(track.boxes, grips=rigid.grips, hand_sides=rigid.hand_sides)

@@ -8,7 +8,8 @@ from hoi_core.layout.geometry import BoxTrack, rotate_points, side
 
 # A face's rectangle takes in the ears, the hairline and the chin. An adult's is about 18.5 cm from hairline to chin.
 FACE_CM = np.array([21.7, 24.9])  # the rectangle's width and height
-MOUTH_BELOW_MIDDLE, MOUTH_RADIUS = 0.18, 0.11  # of the rectangle's height
+# Discs on a face: how far below the rectangle's middle, and the radius, in its heights.
+MOUTH, FEATURES = (0.18, 0.11), (0.05, 0.26)  # the latter takes in the eyes too
 HAND_CM = 15.5  # the side of the detector's box around a hand that holds something
 
 
@@ -40,10 +41,10 @@ def nearest_faces(boxes: Boxes, faces: Array) -> Array:
     return faces[np.arange(len(boxes)), np.nan_to_num(distances, nan=np.inf).argmin(axis=1)]
 
 
-def mouths(boxes: Boxes, faces: Array) -> Array:
-    """(N, 3) x, y and radius of the mouth nearest to each box; NaN without one."""
+def face_discs(boxes: Boxes, faces: Array, part: tuple[float, float]) -> Array:
+    """(N, 3) x, y and radius of the `MOUTH` or the `FEATURES` of the face nearest to each box; NaN without one."""
     x0, y0, x1, y1 = nearest_faces(boxes, faces).T
-    return np.column_stack([(x0 + x1) / 2, (y0 + y1) / 2 + MOUTH_BELOW_MIDDLE * (y1 - y0), MOUTH_RADIUS * (y1 - y0)])
+    return np.column_stack([(x0 + x1) / 2, (y0 + y1) / 2 + part[0] * (y1 - y0), part[1] * (y1 - y0)])
 
 
 def clearance(boxes: Boxes, discs: Array) -> Array:

@@ -25,6 +25,7 @@ SIDE, OVERSAMPLING = 64, 3
 SAME_COLOUR = 15  # delta E
 MIN_MOTION, STILL_SHARE = 1.5, 0.2  # delta E from frame to frame in the source; the share of it that counts as none
 DRIFT_FRAMES = 8  # frames whose colours are averaged for drift
+BY_FRAME = ("product", "leftover", "flicker", "frozen")
 CLOSE_UP = 1.15  # of the product's longer side
 
 
@@ -38,20 +39,25 @@ class Checker:
         self._starts = {frames.start for frames in layout.appearances}
         self._previous: tuple[Frame, Frame] | None = None
         self._recent: deque[Array] = deque(maxlen=3)  # (2, SIDE, SIDE, 3): source and result
-        self._products: list[float] = []
-        self._leftovers: list[float] = []
-        self._flickers: list[float] = []
-        self._stills: list[bool] = []
+        self._by_frame: dict[str, dict[int, float]] = {name: {} for name in BY_FRAME}
         self._casts: list[list[Array]] = [[]]  # for each appearance, each frame's mean colour less the photo's
         self._embeddings: list[Array] = []
 
     @property
     def scores(self) -> Scores:
         """The means over the frames seen. A product that is never in the frame scores 0."""
-        seen = (self._products, self._leftovers, self._flickers, self._stills)
-        product, leftover, flicker, frozen = (fmean(values or [0]) for values in seen)
+        product, leftover, flicker, frozen = (fmean(values.values() or [0]) for values in self._by_frame.values())
         fidelity = None if self.look is None else float(self.look @ self.photo)
         return Scores(product=product, fidelity=fidelity, leftover=leftover, flicker=max(flicker, 0), frozen=frozen)
+
+    @property
+    def worst_frames(self) -> dict[str, int]:
+        """For each score, the frame on which it was worst."""
+        return {
+            name: (min if name == "product" else max)(values, key=values.__getitem__)
+            for name, values in self._by_frame.items()
+            if values
+        }
 
     @property
     def drift(self) -> float | None:
@@ -99,7 +105,7 @@ class Checker:
         if shown.any():
             expected = 255 * drawn[..., :3] + (1 - drawn[..., 3:]) * after
             found, wanted = (_lab(cv2.GaussianBlur(image, (0, 0), 1)) for image in (after, expected))
-            self._products.append(float((_delta_e(found, wanted)[shown] < SAME_COLOUR).mean()))
+            self._by_frame["product"][index] = float((_delta_e(found, wanted)[shown] < SAME_COLOUR).mean())
             self._casts[-1].append((found - wanted)[shown].mean(axis=0))
         self._recent.append(labs := np.stack([_lab(before), _lab(after)]))
         if old.any():
@@ -108,15 +114,15 @@ class Checker:
             stands_out = _delta_e(labs[0], background) > SAME_COLOUR
             stays = _delta_e(*labs) < np.minimum(_delta_e(labs[1], background), SAME_COLOUR)
             uncovered = old & ~dilate(drawn[..., 3] > 0.1, 1)
-            self._leftovers.append(float((uncovered & stands_out & stays).sum() / old.sum()))
+            self._by_frame["leftover"][index] = float((uncovered & stands_out & stays).sum() / old.sum())
         if len(self._recent) == 3 and (old | shown).any():
             jitter = _delta_e(self._recent[1], (self._recent[0] + self._recent[2]) / 2)[:, old | shown].mean(axis=1)
-            self._flickers.append(float(jitter[1] - jitter[0]))
+            self._by_frame["flicker"][index - 1] = float(jitter[1] - jitter[0])
         if self._previous and (old | shown).any():
             earlier = np.stack([_lab(_crop_square(frame, box, pixel)) for frame in self._previous])  # at the same spot
             source_motion, result_motion = _delta_e(labs, earlier)[:, old | shown].mean(axis=1)
             if source_motion > MIN_MOTION:
-                self._stills.append(bool(result_motion < STILL_SHARE * source_motion))
+                self._by_frame["frozen"][index] = float(result_motion < STILL_SHARE * source_motion)
         self._previous = source, result
 
 

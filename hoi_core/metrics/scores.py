@@ -2,6 +2,7 @@
 
 import math
 from itertools import pairwise
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -11,6 +12,16 @@ DROPOUT_SECONDS = 0.5
 # Beyond these a result is flagged.
 MIN_PRODUCT, MIN_FIDELITY, MIN_EDITED = 0.5, 0.3, 0.5
 MAX_LEFTOVER, MAX_FLICKER, MAX_FROZEN = 0.05, 2.0, 0.2
+MAX_HAND_GAP, MAX_MOUTH_COVERED, MAX_SIZE_CHANGE, MAX_HIDDEN = 0.08, 0.25, 1.2, 0.6
+LAYOUT_CHECKS = ("hand_gap", "mouth_covered", "size_change", "hidden")
+HIGHER_IS_WORSE = ("leftover", "flicker", "frozen", *LAYOUT_CHECKS, "cutout_doubt")
+FAULTS = {  # flags in a reviewer's words
+    "not_held": "is not in a hand",
+    "mouth": "covers the mouth",
+    "size": "changes size",
+    "hidden": "is mostly hidden",
+    "cutout": "may be badly cut out",
+}
 
 
 class Scores(BaseModel):
@@ -21,13 +32,19 @@ class Scores(BaseModel):
     frozen: float = 0  # of the frames on which the source moves, the share on which the result does not
     edited: float = 1  # the share of the video's frames on which the object was found
     dropouts: int = 0  # times that it was lost for a moment, and may show as it was
+    # The rest are None where they could not be measured, and in the results of releases that lacked them.
+    hand_gap: float | None = None  # from the product to the hand that held the old object, in the product's sides
+    mouth_covered: float | None = None  # the share of the mouth, beyond what the old object covered
+    size_change: float | None = None  # the factor by which it is off its usual size, beyond what distance explains
+    hidden: float | None = None  # the share of the product that is behind a hand or outside the frame
+    cutout_doubt: float | None = None  # `Product.doubt`
 
     @classmethod
     def worst(cls, many: list["Scores"], edited: float, dropouts: int) -> "Scores":
         return cls(
             product=min(one.product for one in many),
-            fidelity=min((one.fidelity for one in many if one.fidelity is not None), default=None),
-            **{name: max(getattr(one, name) for one in many) for name in ("leftover", "flicker", "frozen")},
+            fidelity=min(_known(many, "fidelity"), default=None),
+            **{name: max(values) for name in HIGHER_IS_WORSE if (values := _known(many, name))},
             edited=edited,
             dropouts=dropouts,
         )
@@ -43,6 +60,11 @@ class Scores(BaseModel):
             "frozen": self.frozen / MAX_FROZEN,
             "unedited": (1 - self.edited) / (1 - MIN_EDITED),
             "dropout": math.sqrt(2 * self.dropouts),
+            "not_held": (self.hand_gap or 0) / MAX_HAND_GAP,
+            "mouth": (self.mouth_covered or 0) / MAX_MOUTH_COVERED,
+            "size": math.log(self.size_change or 1, MAX_SIZE_CHANGE),
+            "hidden": (self.hidden or 0) / MAX_HIDDEN,
+            "cutout": self.cutout_doubt or 0,
         }
 
     @property
@@ -52,6 +74,15 @@ class Scores(BaseModel):
     @property
     def flags(self) -> list[str]:
         return [name for name, risk in self.risks.items() if risk > 1]
+
+
+def _known(many: list[Scores], name: str) -> list[Any]:
+    return [value for one in many if (value := getattr(one, name)) is not None]
+
+
+def scores_with(name: str, value: float) -> Scores:
+    """The scores of a result that is perfect but for this one."""
+    return Scores(product=1, leftover=0, flicker=0).model_copy(update={name: value})
 
 
 def find_dropouts(boxes: BoxTrack, fps: float) -> list[range]:

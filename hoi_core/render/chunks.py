@@ -14,7 +14,8 @@ from hoi_core.media.mp4 import join_mp4, write_mp4
 from hoi_core.media.sound import Sound
 from hoi_core.metrics.checks import Checker
 from hoi_core.metrics.extractors import optional_dino
-from hoi_core.metrics.scores import Scores, find_dropouts
+from hoi_core.metrics.layout_checks import check_layout
+from hoi_core.metrics.scores import Scores, find_dropouts, scores_with
 from hoi_core.render.plan import VERSION, FilePlan
 from hoi_core.render.tasks import ChunkTask, chunks_of, seconds_spent_on
 from hoi_core.reports.pictures import write_preview
@@ -27,6 +28,7 @@ class ChunkMeta(BaseModel):
     seconds: float
     gpu_seconds: float  # of the windows that begin in it
     scores: Scores | None
+    worst_frame: int | None = None  # which its preview shows
 
 
 class Outcome(BaseModel):
@@ -51,8 +53,8 @@ def encode_chunk(plan: FilePlan, chunk: ChunkTask, with_checks: bool = True) -> 
     write_mp4(plan.path(chunk, "clip"), results, video.timeline, video.colour, crf=crf, threads=1, span=frames)
     windows = [task for task in plan.windows_making(frames) if task.outputs.start in frames]
     gpu_seconds = sum(seconds_spent_on(plan.path(task)) for task in windows)
-    scores = checker.scores if checker else None
-    meta = ChunkMeta(seconds=time.monotonic() - began, gpu_seconds=gpu_seconds, scores=scores)
+    scores, worst_frame = _assess(plan, chunk, checker) if checker else (None, None)
+    meta = ChunkMeta(seconds=time.monotonic() - began, gpu_seconds=gpu_seconds, scores=scores, worst_frame=worst_frame)
     write_json(plan.path(chunk, "json"), {"version": VERSION, **meta.model_dump()})
 
 
@@ -62,8 +64,19 @@ def _finished_frames(plan: FilePlan, chunk: ChunkTask, checker: Checker | None) 
             checker.update(index, source, result)
         if checker and index == _middle(chunk.frames):
             checker.embed(index, result)
-            write_preview(plan.path(chunk, "jpg"), source, result, plan.layout, index)
         yield result
+
+
+def _assess(plan: FilePlan, chunk: ChunkTask, checker: Checker) -> tuple[Scores, int]:
+    """A chunk's scores, and the worst frame by its worst check. Stores that frame's preview."""
+    peaks = check_layout(plan.layout, plan.inputs.boxes, chunk.frames, plan.video.timeline.fps)
+    measured = {name: peak.value for name, peak in peaks.items()} | {"cutout_doubt": plan.layout.product.doubt}
+    scores = checker.scores.model_copy(update=measured)
+    frames = checker.worst_frames | {name: peak.frame for name, peak in peaks.items()}
+    index = frames[max(frames, key=lambda name: scores_with(name, getattr(scores, name)).risk)]
+    ((_, source, result),) = plan.compose(range(index, index + 1))
+    write_preview(plan.path(chunk, "jpg"), source, result, plan.layout, index)
+    return scores, index
 
 
 def is_encoded(plan: FilePlan) -> bool:
@@ -82,10 +95,16 @@ def join_chunks(plan: FilePlan, out: UPath, sound: Sound | None) -> Iterator[tup
         raise InputError(f"video {video.path} changed while it was rendered")
     metas = {chunk: ChunkMeta(**read_json(plan.path(chunk, "json"), "chunk", VERSION)) for chunk in chunks}
     scored = {chunk: meta.scores for chunk, meta in metas.items() if meta.scores}
-    worst = max(scored, key=lambda chunk: scored[chunk].risk, default=chunks[0])
+    worst = max(scored, key=lambda chunk: _own_risk(scored[chunk]), default=chunks[0])
     dropouts = find_dropouts(plan.inputs.boxes, video.timeline.fps)
     edited_share = sum(len(chunk.frames) for chunk in scored) / len(video)
-    look_at = _middle(dropouts[0] if dropouts else worst.frames)
+    scores = Scores.worst(list(scored.values()), edited_share, len(dropouts)) if scored else None
+    if scores and dropouts and scores.risks["dropout"] >= _own_risk(scored[worst]):
+        look_at = _middle(dropouts[0])
+    elif (frame := metas[worst].worst_frame) is not None:
+        look_at = frame
+    else:
+        look_at = _middle(worst.frames)
     with atomic_write(out) as partial:
         clips = [plan.path(chunk, "clip") for chunk in chunks]
         join_mp4(partial, clips, video.timeline, sound, plan.renderer.notice(plan.seed))
@@ -94,11 +113,16 @@ def join_chunks(plan: FilePlan, out: UPath, sound: Sound | None) -> Iterator[tup
             frames=len(video),
             seconds=gpu_seconds + sum(meta.seconds for meta in metas.values()) + time.monotonic() - began,
             gpu_seconds=gpu_seconds,
-            scores=Scores.worst(list(scored.values()), edited_share, len(dropouts)) if scored else None,
+            scores=scores,
             worst_at=float(video.timeline.stamps[look_at] * video.timeline.time_base),
             size=partial.stat().st_size,
         )
         yield outcome, plan.path(worst, "jpg")
+
+
+def _own_risk(scores: Scores) -> float:
+    """The risk without the cut-out's, which is the same in every chunk."""
+    return scores.model_copy(update={"cutout_doubt": None}).risk
 
 
 def _all_chunks(plan: FilePlan) -> list[ChunkTask]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Literal
@@ -15,6 +16,8 @@ from hoi_core.listing import remove_folder
 from hoi_core.machine import best_device
 from hoi_core.media.sound import Sound
 from hoi_core.media.video import Video
+from hoi_core.metrics.layout_checks import check_layout
+from hoi_core.metrics.scores import FAULTS, scores_with
 from hoi_core.progress import progress
 from hoi_core.render.chunks import encode_chunk, join_chunks
 from hoi_core.render.plan import FilePlan, RenderSpec
@@ -50,10 +53,23 @@ def reenact(swap: Swap, renderer: Renderer, cache: UPath, out: UPath, overwrite:
     work = cache / "work" / fingerprint(str(out))
     adjustment = Adjustment.of(swap.video, swap.product)
     plan = FilePlan(renderer, RenderSpec.of(renderer, (video, product), adjustment, swap.seed, cache, work))
+    _warn_of_layout(plan)
     _run_tasks(plan, device)
     with join_chunks(plan, out, sound):
         _check_output(out, swap, overwrite)  # again, since a file may have been put there meanwhile
     remove_folder(work)
+
+
+def _warn_of_layout(plan: FilePlan) -> None:
+    """Says what a reviewer would object to in the product's place, before the time for rendering is spent."""
+    video, peaks = plan.video, defaultdict(list)
+    for frames in plan.layout.appearances:
+        for name, peak in check_layout(plan.layout, plan.inputs.boxes, frames, video.timeline.fps).items():
+            peaks[name].append(peak)
+    for name, own in peaks.items():
+        worst = max(own, key=lambda peak: peak.value)
+        for flag in scores_with(name, worst.value).flags:
+            log.warning("at %.1f s the product %s", video.time_of(worst.frame), FAULTS[flag])
 
 
 def _run_tasks(plan: FilePlan, device: str) -> None:
