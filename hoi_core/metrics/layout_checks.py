@@ -82,9 +82,10 @@ def _is_never_held(track: BoxTrack, appearance: range) -> bool:
 
 
 def _size_changes(layout: Layout, track: BoxTrack, appearance: range) -> Array | None:
-    """(N,) by what factor the product is off its usual size, beyond what the hands are. None if they were not seen.
+    """(N,) the product's largest size over its smallest, peaking where it is furthest from its usual one.
 
-    Distance changes both alike, and the detector's boxes are noisy: so a change counts only if the product has it.
+    Distance changes the hands too, and the detector's boxes of them are noisy. So a change counts only as far as the
+    product has it and the hands do not. None if they were not seen.
     """
     hand_sides = np.array([]) if track.hand_sides is None else track.hand_sides[appearance]
     if len(seen := np.flatnonzero(~np.isnan(hand_sides))) < SUSTAINED:
@@ -92,4 +93,6 @@ def _size_changes(layout: Layout, track: BoxTrack, appearance: range) -> Array |
     own = np.log(side(layout.boxes[appearance]))
     hands = np.interp(np.arange(len(own)), seen, median_filter(np.log(hand_sides[seen]), SUSTAINED, mode="mirror"))
     changes = [values - np.median(values) for values in (own, own - hands)]
-    return np.exp(np.abs(np.median([*changes, np.zeros(len(own))], axis=0)))
+    unexplained = np.median([*changes, np.zeros(len(own))], axis=0)
+    factors: Array = np.exp(np.ptp(unexplained) * np.abs(unexplained) / max(np.abs(unexplained).max(), 1e-9))
+    return factors

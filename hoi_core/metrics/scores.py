@@ -35,7 +35,7 @@ class Scores(BaseModel):
     # The rest are None where they could not be measured, and in the results of releases that lacked them.
     hand_gap: float | None = None  # from the product to the hand that held the old object, in the product's sides
     mouth_covered: float | None = None  # the share of the mouth, beyond what the old object covered
-    size_change: float | None = None  # the factor by which it is off its usual size, beyond what distance explains
+    size_change: float | None = None  # its largest size over its smallest, beyond what distance explains
     hidden: float | None = None  # the share of the product that is behind a hand or outside the frame
     cutout_doubt: float | None = None  # `Product.doubt`
 

@@ -98,8 +98,7 @@ def join_chunks(plan: FilePlan, out: UPath, sound: Sound | None) -> Iterator[tup
     worst = max(scored, key=lambda chunk: _own_risk(scored[chunk]), default=chunks[0])
     dropouts = find_dropouts(plan.inputs.boxes, video.timeline.fps)
     edited_share = sum(len(chunk.frames) for chunk in scored) / len(video)
-    scores = Scores.worst(list(scored.values()), edited_share, len(dropouts)) if scored else None
-    if scores and dropouts and scores.risks["dropout"] >= _own_risk(scored[worst]):
+    if dropouts:  # the old product itself shows there
         look_at = _middle(dropouts[0])
     elif (frame := metas[worst].worst_frame) is not None:
         look_at = frame
@@ -113,7 +112,7 @@ def join_chunks(plan: FilePlan, out: UPath, sound: Sound | None) -> Iterator[tup
             frames=len(video),
             seconds=gpu_seconds + sum(meta.seconds for meta in metas.values()) + time.monotonic() - began,
             gpu_seconds=gpu_seconds,
-            scores=scores,
+            scores=Scores.worst(list(scored.values()), edited_share, len(dropouts)) if scored else None,
             worst_at=float(video.timeline.stamps[look_at] * video.timeline.time_base),
             size=partial.stat().st_size,
         )
