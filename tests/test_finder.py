@@ -1,4 +1,4 @@
-"""Finding the held object with the real DETR, OWL-ViT and SAM 2.1, which are downloaded on first use."""
+"""Finding the held object with the real OWL-ViT, DETR and SAM 2.1, which are downloaded on first use."""
 
 import re
 
@@ -10,9 +10,12 @@ from PIL import Image
 from hoi_core.errors import ModelError
 from hoi_core.media.video import Video
 from hoi_core.recipe import Tracking
+from hoi_core.studio.swaps import StudioSwap
 from hoi_core.tracking.detector import Detection, Detector
 from hoi_core.tracking.evidence import Evidence
-from hoi_core.tracking.finder import rank
+from hoi_core.tracking.finder import Finder, rank
+from hoi_core.tracking.rects import box_iou
+from hoi_core.tracking.sam import Sam, bounding_rect
 from hoi_core.tracking.target import Target
 from hoi_core.tracking.track import Track
 from hoi_core.tracking.tracker import Tracker
@@ -22,7 +25,7 @@ from support import QUICK, as_flags, prepare_here, recipe_of
 from videos import write_video
 
 SETTINGS = ["tracking.size=256", "tracking.looks=1"]
-SHOWN, ON_THE_WALL = (130, 300, 6), (400, 10, 0)
+SHOWN = (130, 300, 6)
 
 
 def overlap(one, other):
@@ -38,17 +41,43 @@ def test_an_object_held_on_most_looks_beats_one_strong_look_and_is_tracked_from_
     assert [(at, view.detection.box[0], score) for at, view, score in rank(looks)] == [(10, 5, 0.6), (0, 50, 0.333)]
 
 
+def test_an_object_that_turns_its_back_is_not_its_own_rival():
+    looks = {at: [seen(at // 10, 0.6, colour=int(at >= 30))] for at in range(0, 60, 10)}
+    assert [(at, score) for at, _, score in rank(looks)] == [(0, 0.6)]
+
+
+def test_two_objects_that_are_held_in_turn_are_rivals():
+    looks = {at: [seen(50 * (at >= 30), 0.6, colour=int(at >= 30))] for at in range(0, 60, 10)}
+    assert [(at, score) for at, _, score in rank(looks)] == [(0, 0.45), (30, 0.45)]
+
+
+@pytest.mark.slow
+def test_the_hand_decides_which_of_two_products_is_held(folder):
+    swap, cpu = StudioSwap(2, 8), torch.device("cpu")
+    frames, held = np.stack([shot.frame for shot in swap.source]), bounding_rect(swap.source[0].product)
+    other = StudioSwap(0, 1).source[0]
+    rows, columns = np.nonzero(other.product)
+    frames[:, rows - rows.min() + 20, columns - columns.min() + 290] = other.frame[rows, columns]
+    finder = Finder(Tracking(), Sam(Tracking(), cpu), cpu)
+    (finding,) = finder.search(Video(write_video(folder / "in.mp4", frames)), [range(8)], None)
+    assert box_iou(finding.held.box, held) > 0.85
+    assert not finding.is_doubtful
+
+
 @pytest.mark.slow
 def test_a_folder_needs_no_prompt_and_a_clip_with_nothing_held_is_rejected(folder):
     (folder / "raw").mkdir()
-    frames, (held, _) = presenter(SHOWN, ON_THE_WALL, count=6)
+    shots = StudioSwap(1, 6).source
+    frames, held = np.stack([shot.frame for shot in shots]), [shot.product for shot in shots]
     write_video(folder / "raw" / "shows.mp4", frames)
     write_video(folder / "raw" / "nobody.mp4", square_shot(0, 6)[0])
     manifest = prepare_here(folder / "raw", recipe_of("small", *QUICK, *SETTINGS), folder / "dataset").manifest
     assert [clip.id for clip in manifest.clips] == ["shows"]
     assert [(rejection.id, rejection.kind) for rejection in manifest.rejected] == [("nobody", "no held object")]
     cache = folder / "dataset" / "cache"
-    (track,) = [t for file in cache.glob("tracks/*") if (t := Track.load(cache, file.stem)).notes.findings[0].held]
+    keys = {file.stem for file in cache.glob("tracks/*")}
+    tracker = Tracker(Tracking(size=256), cache, torch.device("cpu"))
+    (track,) = [Track.load(cache, key) for key in keys if tracker.hands_key(key) in keys]
     assert min(map(overlap, track.masks, held)) > 0.7
     assert track.faces.shape[1] >= 1
 

@@ -15,10 +15,6 @@ from hoi_core.models.loading import LOAD_LOCK, from_pretrained, loading
 from hoi_core.tracking.precision import native_autocast
 from hoi_core.tracking.target import Box
 
-PEOPLE = ("person", "hand")
-HAND, FACE = "a photo of a human hand", "a photo of a human face"
-# What an open vocabulary is asked for when the user names nothing.
-ANY_PRODUCT = ("product", "bottle", "cup", "box", "bag", "toy", "phone", "tool")
 MIN_SCORE = 0.25
 # Open vocabularies score a phrase low even where they are right, so each is measured against its own best box.
 MIN_OPEN_SCORE, MIN_SHARE_OF_BEST = 0.02, 0.3
@@ -48,12 +44,13 @@ class Detector:
     def takes_text(self) -> bool:
         return self._parts.tokenizer is not None
 
-    def find(self, frame: Frame, text: str) -> list[Detection]:
+    def find(self, frame: Frame, *phrases: str) -> list[Detection]:
+        """Like `detect`, but a fixed vocabulary is refused."""
         if not self.takes_text:
-            raise ModelError(f"{self.field} {self.name} has a fixed vocabulary, so it cannot look for {text!r}")
-        return self.detect(frame, [text])
+            raise ModelError(f"{self.field} {self.name} has a fixed vocabulary, so it cannot look for {phrases[0]!r}")
+        return self.detect(frame, phrases)
 
-    def detect(self, frame: Frame, phrases: Sequence[str] = (*PEOPLE, *ANY_PRODUCT)) -> list[Detection]:
+    def detect(self, frame: Frame, phrases: Sequence[str]) -> list[Detection]:
         """The detections on a frame, best first. A fixed vocabulary ignores `phrases`."""
         image = Image.fromarray(frame)
         if self.takes_text:

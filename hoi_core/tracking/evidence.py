@@ -1,22 +1,25 @@
-"""Scores how likely each detected object on a frame is to be held: by contact with a person, and by motion."""
+"""Scores how likely each proposed object on a frame is to be held: by contact with a hand, and by moving with it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
 
 from hoi_core.arrays import Array, Frame, Mask
-from hoi_core.media.morphology import convex_hull, dilate
+from hoi_core.media.morphology import convex_hull, dilate, fill_holes
 from hoi_core.tracking.detector import Detection
+from hoi_core.tracking.proposals import Proposals
+from hoi_core.tracking.rects import box_iou, box_side, enclosing, share_inside
 from hoi_core.tracking.reid import palette
-from hoi_core.tracking.sam import Prompt, Sam, full_mask
+from hoi_core.tracking.sam import Prompt, Sam, bounding_rect, box_fits, full_mask, square_around, without_specks
+from hoi_core.tracking.target import SURE_SCORE, Box
 
-SIDE = 480  # pixels at which contact and motion are measured
-MAX_OBJECTS, MAX_PEOPLE = 16, 4
-SURE_TEXT_SCORE = 0.1  # an open vocabulary's score
-# Labels are often wrong, so these only count against a box: they are worn, sat on or stood before, not held.
-FURNITURE = {"chair", "couch", "sofa", "bed", "bench", "dining table", "table", "tv", "refrigerator", "oven", "sink"}
-NOT_HELD = {"tie", *FURNITURE}
+SIDE = 512  # pixels at which contact and motion are measured
+CLEAR_MOTION = 0.08  # of a hand's side, between neighbouring frames
+CLEAR_FIT = 0.7  # SAM's masks fit worse where a box holds bits of several things
+OTHER_TO_SAME_CLOTH = (0.7, 0.95)  # likeness of colours
+WHOLE_OVER_PART = 0.6  # of a part's quality, which the whole needs to stand for it
+WITHOUT_A_HAND = 0.8 * SURE_SCORE  # the most that an object scores by moving before a person
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,77 +28,138 @@ class Evidence:
     score: float  # from 0 to 1
     area: float  # share of the frame
     palette: Array
+    fit: float = 1  # how surely SAM outlines all that the box holds, from 0 to 1
+
+    @property
+    def quality(self) -> float:
+        return self.score * self.fit**2
 
 
-def score_objects(
-    sam: Sam, frame: Frame, neighbours: list[Frame], objects: list[Detection], people: list[Detection], is_named: bool
-) -> list[Evidence]:
-    """Scores `objects`. `neighbours` are frames shortly before and after; `is_named`: the user's text found them."""
-    objects, people = _suppress_duplicates(objects)[:MAX_OBJECTS], _suppress_duplicates(people)[:MAX_PEOPLE]
-    if not objects:
+@dataclass(frozen=True, eq=False)
+class _Hand:
+    mask: Mask
+    side: float  # pixels
+    score: float
+
+
+def score_objects(sam: Sam, frame: Frame, neighbours: list[Frame], seen: Proposals, is_named: bool) -> list[Evidence]:
+    """Scores `seen.objects`. `neighbours` are frames shortly before and after; `is_named`: a text found them."""
+    if not seen.objects:
         return []
     small = _downscale(frame)
-    prompts = [Prompt.box(*detection.box) for detection in (*objects, *people)]
-    logits, ious = sam.propose(frame, (0, 0, frame.shape[1], frame.shape[0]), prompts)
-    rect, blank = (0, 0, small.shape[1], small.shape[0]), np.zeros(small.shape[:2], bool)
-    masks = [full_mask(own[iou.argmax()], rect, small.shape) for own, iou in zip(logits, ious, strict=True)]
-    person = np.logical_or.reduce([blank, *masks[len(objects) :]])
-    skin = person & _skin_coloured(small)
-    outlined = [(detection, mask) for detection, mask in zip(objects, masks, strict=False) if mask.any()]
+    scale = small.shape[1] / frame.shape[1]
+    outlines = iter(_outline(sam, frame, small, [hit.box for hit in (*seen.objects, *seen.hands)], seen.clothes))
+    objects = [(hit, *next(outlines)) for hit in seen.objects]
+    hands = [_Hand(next(outlines)[0], scale * box_side(hit.box), hit.score) for hit in seen.hands]
+    hands = [hand for hand in hands if hand.mask.any()]
+    garments = [mask for mask, _ in outlines]
+    skin = np.zeros(small.shape[:2], bool)
+    for hand in hands:
+        if hand.score == hands[0].score:  # a weaker one may be a part of the object
+            skin |= hand.mask
     # A patterned object before a plain wall would otherwise pass for the background.
-    movable = [mask for detection, mask in outlined if detection.label not in NOT_HELD]
-    background = ~np.logical_or.reduce([person, *movable])
+    background = ~np.logical_or.reduce([skin, *(mask for _, mask, _ in objects)])
+    for person in seen.people:
+        x0, y0, x1, y1 = (round(scale * edge) for edge in person.box)
+        background[y0:y1, x0:x1] = False
     flows = [_residual_flow(small, _downscale(other), background) for other in neighbours]
 
     scored = []
-    for detection, mask in outlined:
-        held = _contact(mask, person, skin) * _motion(mask, flows)
-        if is_named:
-            score = _saturate(detection.score, SURE_TEXT_SCORE) * (0.28 + 0.72 * held)
+    for hit, mask, fit in objects:
+        if not mask.any():
+            continue
+        if hands:
+            held = _held(mask, hands, flows)
         else:
-            score = held * _plausibility(detection, mask, skin)
-        scored.append((mask, Evidence(detection, score, float(mask.mean()), palette(small, mask))))
-    # A label or a screen looks as held as the thing that it is on.
-    return [
-        part
-        for mask, part in scored
-        if not any(
-            whole.area > 1.2 * part.area and whole.score > 0.6 * part.score and _share(around, mask) > 0.8
-            for around, whole in scored
-        )
-    ]
+            before_person = max((share_inside(hit.box, person.box) for person in seen.people), default=0)
+            held = WITHOUT_A_HAND * before_person * _saturate(_speed(mask, flows) / np.sqrt(mask.sum()), CLEAR_MOTION)
+        if is_named:
+            score = hit.score * (0.28 + 0.72 * held)
+        else:
+            score = hit.score * held * _plausibility(mask, hands, skin) * (1 - 0.8 * _worn(small, mask, garments))
+            score *= _saturate(fit, CLEAR_FIT) ** 2
+        x0, y0, x1, y1 = (edge / scale for edge in bounding_rect(mask))
+        box = (x0, y0, x1, y1) if box_iou((x0, y0, x1, y1), hit.box) >= 0.75 else hit.box
+        scored.append((mask, Evidence(replace(hit, box=box), score, float(mask.mean()), palette(small, mask), fit)))
+    return _merge_parts(scored)
 
 
-def _contact(mask: Mask, person: Mask, skin: Mask) -> float:
-    """Scores contact with a person. Skin around it and fingers across it count for more, but a hand may be gloved."""
-    rim = dilate(mask, 1)
-    ring = dilate(mask, 2 + 0.15 * np.sqrt(mask.sum())) & ~rim
-    touch, hand, grip = _share(person, ring), _share(skin, ring), _share(skin & ~rim, convex_hull(mask))
-    return _saturate(touch, 0.15) * (0.25 + 0.45 * _saturate(hand, 0.12) + 0.3 * _saturate(grip, 0.03))
+def _outline(
+    sam: Sam, frame: Frame, small: Frame, boxes: list[Box], clothes: list[Detection]
+) -> list[tuple[Mask, float]]:
+    """SAM's mask at the size of `small`, and its fit, for each box and then each garment, on a crop of `boxes`."""
+    x0, y0, x1, y1 = enclosing(boxes)
+    rect = square_around((x0 + x1) / 2, (y0 + y1) / 2, 1.15 * max(x1 - x0, y1 - y0), frame.shape)
+    boxes = boxes + [garment.box for garment in clothes]
+    logits, ious = sam.propose(frame, rect, [Prompt.box(*box) for box in boxes])
+    x0, y0, x1, y1 = np.rint(np.multiply(rect, np.tile(np.divide(small.shape, frame.shape)[1::-1], 2))).astype(int)
+    x0, y0 = min(x0, small.shape[1] - 1), min(y0, small.shape[0] - 1)
+    in_small, outlines = (x0, y0, max(x1, x0 + 1), max(y1, y0 + 1)), []
+    for box, own, own_ious in zip(boxes, logits, ious, strict=True):
+        fits = box_fits(own, own_ious, rect, box)
+        outlines.append((without_specks(full_mask(own[fits.argmax()], in_small, small.shape)), float(fits.max())))
+    return outlines
 
 
-def _motion(mask: Mask, flows: list[Array]) -> float:
-    """Scores the object's own motion. It is never 0, since a hand may hold still."""
-    sides_moved = max((float(np.median(flow[mask]) / np.sqrt(mask.sum())) for flow in flows), default=0)
-    return 0.3 + 0.7 * _saturate(sides_moved, 0.08)
+def _held(mask: Mask, hands: list[_Hand], flows: list[Array]) -> float:
+    """Scores how firmly the hands hold the object. One hand is enough, and a second adds a little."""
+    grips = sorted((hand.score * _contact(mask, hand) * _motion(mask, hand, flows) for hand in hands), reverse=True)
+    return 0.85 * grips[0] + 0.15 * min(sum(grips[1:]), 1)
 
 
-def _plausibility(detection: Detection, mask: Mask, skin: Mask) -> float:
-    """A prior on the object: low for a wristwatch, for furniture, and for a box that holds only the arm."""
-    size = _saturate(mask.mean(), 0.008) ** 0.5 * float(np.clip(2 - mask.mean() / 0.3, 0.05, 1))
-    kind = 0.25 if detection.label in NOT_HELD else 1
-    return float(size * kind * (1 - 0.6 * _share(skin, mask)) * detection.score**0.3)
+def _contact(mask: Mask, hand: _Hand) -> float:
+    """Scores how much of the hand lies against the object. Fingers across its outline count for more."""
+    beside = hand.mask & ~mask
+    touch = _share(dilate(mask, 2 + 0.08 * hand.side) & beside, hand.mask)
+    across = _share(convex_hull(mask) & beside, hand.mask)
+    return _saturate(touch, 0.06) * (0.7 + 0.3 * _saturate(across, 0.03))
 
 
-def _suppress_duplicates(detections: list[Detection]) -> list[Detection]:
-    """Non-maximum suppression across labels, since detectors repeat a box under several."""
-    kept: list[Detection] = []
-    for detection in detections:
-        x0, y0, x1, y1 = detection.box
-        slack = 0.08 * (x1 - x0 + y1 - y0)
-        if all(np.abs(np.subtract(detection.box, other.box)).max() > slack for other in kept):
-            kept.append(detection)
-    return kept
+def _motion(mask: Mask, hand: _Hand, flows: list[Array]) -> float:
+    """1 if the object moves, a half if it and the hand keep still, and less if the hand moves without it."""
+    own, hands = _speed(mask, flows) / hand.side, _speed(hand.mask, flows) / hand.side
+    moves = _saturate(own, max(CLEAR_MOTION, hands / 2))
+    is_left = _saturate(max(hands - 3 * own, 0), CLEAR_MOTION)
+    return (0.5 + 0.5 * moves) * (1 - 0.7 * is_left)
+
+
+def _speed(mask: Mask, flows: list[Array]) -> float:
+    return max((float(np.median(flow[mask])) for flow in flows), default=0)
+
+
+def _plausibility(mask: Mask, hands: list[_Hand], skin: Mask) -> float:
+    """A prior on the object: low for a ring or a button, for what fills the frame, and for the hand itself."""
+    size = _saturate(np.sqrt(mask.sum()) / min(hand.side for hand in hands), 0.45) if hands else 1
+    return float(size * np.clip(2 - mask.mean() / 0.3, 0.05, 1) * (1 - _share(skin, mask)))
+
+
+def _worn(frame: Frame, mask: Mask, garments: list[Mask]) -> float:
+    """Scores how surely the object is a garment or a piece of one, which shares the colours of the rest.
+
+    Lying within it is not enough: SAM's mask of a shirt often takes in what is held before it.
+    """
+    scores = [0.0]
+    for garment in garments:
+        if (inside := _share(garment, mask)) > 0.1:
+            rest = garment & ~dilate(mask, 2)
+            likeness = palette(frame, mask) @ palette(frame, rest) if _share(rest, garment) > 0.3 else 1
+            scores.append(inside * float(np.interp(likeness, OTHER_TO_SAME_CLOTH, (0, 1))))
+    return max(scores)
+
+
+def _merge_parts(scored: list[tuple[Mask, Evidence]]) -> list[Evidence]:
+    """Drops each part of a plausible whole, which takes its score: a label looks as held as the thing that it is on."""
+    masks: list[Mask] = []
+    wholes: list[Evidence] = []
+    for mask, part in sorted(scored, key=lambda pair: -pair[1].area):
+        for index, (around, whole) in enumerate(zip(masks, wholes, strict=True)):
+            if _share(around, mask) > 0.7 and whole.quality > WHOLE_OVER_PART * part.quality:
+                wholes[index] = replace(whole, score=max(whole.score, part.score))
+                break
+        else:
+            masks.append(fill_holes(mask))
+            wholes.append(part)
+    return wholes
 
 
 def _residual_flow(frame: Frame, other: Frame, background: Mask) -> Array:
@@ -110,12 +174,6 @@ def _residual_flow(frame: Frame, other: Frame, background: Mask) -> Array:
         if camera is not None:
             flow -= cv2.transform(points, camera) - points
     return np.linalg.norm(flow, axis=2)
-
-
-def _skin_coloured(frame: Frame) -> Mask:
-    """Thresholds chroma to the range of skin of every tone, which wood and cardboard share."""
-    _, red, blue = np.moveaxis(cv2.cvtColor(frame, cv2.COLOR_RGB2YCrCb), 2, 0)
-    return (red >= 133) & (red <= 177) & (blue >= 80) & (blue <= 130)
 
 
 def _downscale(frame: Frame) -> Frame:

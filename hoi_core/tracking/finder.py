@@ -12,8 +12,10 @@ from hoi_core.media.shots import split_frames
 from hoi_core.media.video import Video
 from hoi_core.progress import progress
 from hoi_core.recipe import Tracking
-from hoi_core.tracking.detector import PEOPLE, Detector
+from hoi_core.tracking.detector import Detector
 from hoi_core.tracking.evidence import Evidence, score_objects
+from hoi_core.tracking.proposals import Proposals, add_fixed_vocabulary, propose
+from hoi_core.tracking.rects import box_area, share_inside
 from hoi_core.tracking.sam import Sam
 from hoi_core.tracking.target import Candidate, Finding
 
@@ -22,7 +24,9 @@ MOTION_SECONDS = 0.3
 FRAMES_A_LOOK = 8  # at the least: closer frames add nothing
 MAX_CANDIDATES = 5
 SAME_COLOURS, SAME_SIZE = 0.75, 3  # the least likeness and the largest ratio of areas of one object on two frames
+CLEAR_VIEW, WHOLE_VIEW = 0.3, 0.8  # of an object's best quality, and of its full area
 
+Samples = dict[int, tuple[Frame, list[Frame]]]  # each sampled frame, with those shortly before and after it
 Looks = dict[int, list[Evidence]]  # the scored objects on each sampled frame
 
 
@@ -41,24 +45,31 @@ class Finder:
             around = {at: sorted({max(at - reach, shot[0]), min(at + reach, shot[-1])} - {at}) for at in chosen}
             wanted = set(chosen).union(*around.values())
             seen = {index: frame for index, frame in zip(shot, frames, strict=True) if index in wanted}
-            looks = {at: self._score_frame(seen[at], [seen[index] for index in around[at]], text) for at in chosen}
-            scale = np.tile(np.divide((video.width, video.height), seen[chosen[0]].shape[1::-1]), 2)
-            candidates = [
-                Candidate(frame=at, box=tuple(np.rint(scale * e.detection.box)), label=e.detection.label, score=score)
-                for at, e, score in islice(rank(looks), MAX_CANDIDATES)
-            ]
-            findings.append(Finding(candidates=candidates))
+            samples = {at: (seen[at], [seen[index] for index in around[at]]) for at in chosen}
+            findings.append(self._find(samples, text, (video.width, video.height)))
         return findings
 
-    def _score_frame(self, frame: Frame, neighbours: list[Frame], text: str | None) -> list[Evidence]:
-        detections = self.detector.detect(frame)
-        people = [detection for detection in detections if detection.label in PEOPLE]
-        people = [person for person in people if person.score >= 0.4 * people[0].score]
-        if text:
-            objects = (self.detector if self.detector.takes_text else self.text_detector).find(frame, text)
-        else:
-            objects = [detection for detection in detections if detection.label not in PEOPLE]
-        return score_objects(self.sam, frame, neighbours, objects, people, is_named=bool(text))
+    def _find(self, samples: Samples, text: str | None, size: tuple[int, int]) -> Finding:
+        """Ranks what the open vocabulary proposes. Only if that settles nothing is the slower, fixed one asked too."""
+        is_open = self.detector.takes_text
+        open_detector = self.detector if is_open else self.text_detector
+        proposals = {at: propose(frame, open_detector, text) for at, (frame, _) in samples.items()}
+        finding = self._judge(samples, proposals, text, size)
+        if text or is_open or (finding.held and not finding.is_doubtful):
+            return finding
+        proposals = {at: add_fixed_vocabulary(seen, samples[at][0], self.detector) for at, seen in proposals.items()}
+        return self._judge(samples, proposals, text, size)
+
+    def _judge(
+        self, samples: Samples, proposals: dict[int, Proposals], text: str | None, size: tuple[int, int]
+    ) -> Finding:
+        """Scores and ranks the proposals, and scales their boxes to a video of `size`."""
+        looks = {at: score_objects(self.sam, *samples[at], seen, is_named=bool(text)) for at, seen in proposals.items()}
+        candidates = []
+        for at, view, score in islice(rank(looks), MAX_CANDIDATES):
+            box = np.rint(np.tile(np.divide(size, samples[at][0].shape[1::-1]), 2) * view.detection.box)
+            candidates.append(Candidate(frame=at, box=tuple(box), label=view.detection.label, score=score))
+        return Finding(candidates=candidates)
 
 
 def rank(looks: Looks) -> Iterator[tuple[int, Evidence, float]]:
@@ -70,13 +81,19 @@ def rank(looks: Looks) -> Iterator[tuple[int, Evidence, float]]:
 
     while any(looks.values()):
         views = max((_match(one, at, looks) for at in looks for one in looks[at]), key=support)
-        # The earliest view that shows the whole of it. Among equal objects, the one that is held first.
-        best, largest = (max(getattr(view, name) for view in views.values()) for name in ("score", "area"))
-        held = [at for at, view in views.items() if view.score >= 0.2 * best]
+        views |= _turned(views, looks, 0.5 * support(views))
         has_lookalike = any(_alike(view, e) and not _covers(view, e) for at, view in views.items() for e in looks[at])
-        anchor = min(held) if has_lookalike else max(held, key=lambda at: (min(views[at].area / largest, 0.65), -at))
+        anchor = _anchor(views, has_lookalike)
         yield anchor, views[anchor], round(support(views), 3)
         looks = {at: [e for e in seen if at not in views or not _covers(views[at], e)] for at, seen in looks.items()}
+
+
+def _anchor(views: dict[int, Evidence], has_lookalike: bool) -> int:
+    """The frame to track from: the earliest clear view of the whole object, or among equal objects the first held."""
+    best = max(view.quality for view in views.values())
+    clear = {at: view.area for at, view in views.items() if view.quality >= CLEAR_VIEW * best}
+    whole = sorted(clear.values())[-2 if len(clear) > 2 else -1]  # the largest of many may take in something else
+    return min(at for at, area in clear.items() if has_lookalike or area >= WHOLE_VIEW * whole)
 
 
 def _match(one: Evidence, frame: int, looks: Looks) -> dict[int, Evidence]:
@@ -88,6 +105,18 @@ def _match(one: Evidence, frame: int, looks: Looks) -> dict[int, Evidence]:
     return views
 
 
+def _turned(views: dict[int, Evidence], looks: Looks, min_score: float) -> dict[int, Evidence]:
+    """Views of an object's other sides, unlike in colour or size: what is best held in its place where it is missed."""
+    turned = {}
+    for at in looks.keys() - views.keys():
+        best = max(looks[at], key=lambda other: other.score, default=None)
+        if best and best.score >= min_score:
+            nearest = views[min((abs(frame - at), frame) for frame in views)[1]]
+            if share_inside(*sorted((best.detection.box, nearest.detection.box), key=box_area)) > 0.5:
+                turned[at] = best
+    return turned
+
+
 def _alike(one: Evidence, other: Evidence) -> bool:
     """Compares colours and size, since labels change from frame to frame."""
     return bool(one.palette @ other.palette >= SAME_COLOURS and 1 / SAME_SIZE < other.area / one.area < SAME_SIZE)
@@ -95,7 +124,5 @@ def _alike(one: Evidence, other: Evidence) -> bool:
 
 def _covers(one: Evidence, other: Evidence) -> bool:
     """Whether they are one object, or a part and its whole."""
-    boxes = [one.detection.box, other.detection.box]
-    shared = np.maximum(np.min(boxes, axis=0)[2:] - np.max(boxes, axis=0)[:2], 0).prod()
-    smaller, larger = sorted((x1 - x0) * (y1 - y0) for x0, y0, x1, y1 in boxes)
-    return bool(shared > 0.6 * smaller and (one.area >= other.area or larger < 4 * smaller))
+    small, large = sorted((one.detection.box, other.detection.box), key=box_area)
+    return share_inside(small, large) > 0.6 and (one.area >= other.area or box_area(large) < 4 * box_area(small))

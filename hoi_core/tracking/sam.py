@@ -13,6 +13,7 @@ import torch
 from hoi_core.arrays import Array, Frame, Mask
 from hoi_core.models.loading import LOAD_LOCK, from_pretrained, loading
 from hoi_core.recipe import Tracking
+from hoi_core.tracking.rects import box_iou, grown
 from hoi_core.tracking.target import Box
 
 log = logging.getLogger(__name__)
@@ -64,6 +65,13 @@ def stability(logits: Array) -> Array:
     return (logits > 1).sum(axis=(1, 2)) / np.maximum((logits > -1).sum(axis=(1, 2)), 1)
 
 
+def box_fits(logits: Array, ious: Array, rect: Rect, box: Box) -> Array:
+    """Rates masks (K, h, w) over `rect` as the whole object in `box`: (K,) from 0 to 1. A part does not span it."""
+    scale = np.tile(np.subtract(rect[2:], rect[:2]) / logits.shape[:0:-1], 2)
+    spans = [rect[:2] * 2 + scale * bounding_rect(without_specks(own > 0)) for own in logits]
+    return ious * np.sqrt([box_iou(tuple(span), box) for span in spans] * stability(logits))
+
+
 def full_mask(logits: Array, rect: Rect, shape: tuple[int, ...]) -> Mask:
     """(h, w) logits over `rect` as a mask of the whole frame."""
     x0, y0, x1, y1 = rect
@@ -96,9 +104,12 @@ class Sam:
         """Segments the object in `box`, on a crop around it."""
         x0, y0, x1, y1 = box
         rect = square_around((x0 + x1) / 2, (y0 + y1) / 2, 1.5 * max(x1 - x0, y1 - y0) + 16, image.shape)
-        logits, ious = self.propose(image, rect, [Prompt.box(*box)])
+        # A slightly wider box takes in a knob or a spout that `box` cuts off.
+        logits, ious = self.propose(image, rect, [Prompt.box(*box), Prompt.box(*grown(box, 0.06))])
+        logits = np.concatenate(logits)  # (6, h, w)
+        fits = box_fits(logits, ious.ravel(), rect, box)
         # Of about equally good masks the largest is the whole: the mug with its handle.
-        good = logits[0][ious[0] >= ious[0].max() - 0.04]
+        good = logits[fits >= fits.max() - 0.06]
         return without_specks(full_mask(good[(good > 0).sum(axis=(1, 2)).argmax()], rect, image.shape), 0.005)
 
     def segment_at(self, image: Frame, x: float, y: float) -> Mask:

@@ -13,7 +13,7 @@ from hoi_core.tables.values import Correction
 
 Box = tuple[float, float, float, float]  # x0, y0, x1, y1
 MIN_SCORE = 0.1  # below it nothing counts as held
-SURE_SCORE = 0.25  # about the most that contact gives without motion
+SURE_SCORE = 0.25  # below it the pick is doubtful
 RIVAL_SHARE = 0.8  # of the best score
 
 
