@@ -15,9 +15,10 @@ from scipy.sparse.linalg import spsolve
 from hoi_core.arrays import Array, Boxes, Mask
 from hoi_core.layout.geometry import BoxTrack, rotate_points
 from hoi_core.media.morphology import dilate
-from hoi_core.tracking.rigid import fuse_nearness, fuse_roll, resolve_quarter_turns
+from hoi_core.tracking.rigid import agreed_angles, fuse_nearness, fuse_roll, resolve_quarter_turns
 
 FACE_ON = 0.75  # the quantile of the areas that it shows
+OVAL_TRUST = 12  # against 1 for a boxy outline: a curved surface's texture turns when it turns in depth
 QUARTER = 90  # candidate angles, a degree apart
 OCCLUSION_SECONDS = 1.5  # a dip in area that is shorter than this is occlusion, not distance
 THIN = 0.3  # of the thickest part
@@ -115,9 +116,14 @@ def _roll(outlines: list[_Outline], angles: Array, confidence: Array, motion: Ar
         return np.array([np.ptp(rotate_points(o.body, -a), axis=0) for o, a in zip(outlines, angles, strict=True)])
 
     sizes = extents(angles := resolve_quarter_turns(angles, extents(angles)))
-    fill = np.array([cv2.contourArea(one.body.astype(np.float32)) for one in outlines]) / sizes.prod(axis=1)
+    moments = [cv2.moments(one.body.astype(np.float32)) for one in outlines]
+    fill = np.array([one["m00"] for one in moments]) / sizes.prod(axis=1)
     has_an_axis = np.maximum((fill - 0.8) / 0.1, (sizes.max(axis=1) / sizes.min(axis=1) - 1.5) / 0.5).clip(0, 1)
-    roll = fuse_roll(angles, sizes, has_an_axis * confidence, motion, fps)
+    # Twice the principal axis' angle, with the eccentricity as its length.
+    axes = np.array([complex(m["mu20"] - m["mu02"], 2 * m["mu11"]) / (m["mu20"] + m["mu02"]) for m in moments])
+    is_oval = (1 - has_an_axis) * ((np.abs(axes) - 0.2) / 0.1).clip(0, 1)
+    levels = angles + is_oval * (agreed_angles(angles, np.angle(axes) / 2) - angles)
+    roll = fuse_roll(angles, levels, sizes, (has_an_axis + OVAL_TRUST * is_oval) * confidence, motion, fps)
     if np.median(has_an_axis) < 0.5:  # its shape does not say which way is up, and things are mostly held upright
         roll -= (np.median(roll) + np.pi / 4) % (np.pi / 2) - np.pi / 4
     return roll

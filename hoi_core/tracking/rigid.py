@@ -28,8 +28,21 @@ def resolve_quarter_turns(angles: Array, sizes: Array) -> Array:
     return angles - np.cumsum(np.r_[0, is_missed * np.sign(steps) * np.pi / 2])
 
 
-def fuse_roll(angles: Array, sizes: Array, trust: Array, motion: Array, fps: float) -> Array:
-    """(N,) the roll, by the outline's `angles`, `sizes` and `trust` (0 to 1) and the texture's `motion` (N, 2, 2)."""
+def agreed_angles(boxes: Array, axes: Array) -> Array:
+    """(N,) the tightest boxes' angles, which leave their usual value only as far as the principal `axes` do too.
+
+    Both tilt when a rounded object turns in depth, but seldom the same way.
+    """
+    apart = np.exp(4j * (axes - boxes))  # up to quarter turns
+    by_axes = boxes + np.angle(apart / apart.mean()) / 4
+    return np.median([boxes, by_axes, np.full_like(boxes, np.median(boxes))], axis=0)
+
+
+def fuse_roll(angles: Array, levels: Array, sizes: Array, trust: Array, motion: Array, fps: float) -> Array:
+    """(N,) the roll. It follows the texture's `motion` (N, 2, 2), else the outline's `angles` and `sizes`.
+
+    It is drawn towards `levels` by `trust`, which is 1 for a clear outline.
+    """
     strain, is_measured = _strain(motion, fps)
     turns = np.arctan2(motion[:, 1, 0] - motion[:, 0, 1], motion[:, 0, 0] + motion[:, 1, 1])
     # A turn in depth shears the texture: one axis turns while the other stays. Only what both share is roll.
@@ -43,7 +56,7 @@ def fuse_roll(angles: Array, sizes: Array, trust: Array, motion: Array, fps: flo
     )
     steps = np.where(is_measured, turns, own_steps * (1.5 - reshaping / np.maximum(turning, 1e-6)).clip(0, 1))
     trust = (trust + 0.03) * np.exp(-(((shapes - np.median(shapes)) / USUAL_SHAPE) ** 2)) + 1e-3
-    return _fuse(steps, np.where(is_measured, 1, OUTLINE_STEP**2), angles, trust / (LEVEL_SECONDS * fps) ** 2)
+    return _fuse(steps, np.where(is_measured, 1, OUTLINE_STEP**2), levels, trust / (LEVEL_SECONDS * fps) ** 2)
 
 
 def fuse_nearness(sizes: Array, confidence: Array, motion: Array, fps: float) -> Array:
@@ -54,10 +67,12 @@ def fuse_nearness(sizes: Array, confidence: Array, motion: Array, fps: float) ->
     logs = np.log(sizes)
     level = _common(logs - np.median(logs, axis=0))
     strain, is_measured = _strain(motion, fps)
-    zoom = _common(np.linalg.eigvalsh(strain))
-    own_steps = np.diff(level, prepend=level[0])
+    stretches, own_steps = np.linalg.eigvalsh(strain), np.diff(level, prepend=level[0])
     # The common part of a noisy strain is too small, so the outline may add as much again.
-    steps = np.where(is_measured, np.median([zoom, 2 * zoom, own_steps], axis=0), own_steps)
+    zoom = np.median([_common(stretches), 2 * _common(stretches), own_steps], axis=0)
+    # While it also turns, the axes may part ways. Then the calmer one is the distance, if texture and outline agree.
+    while_turning = _common(np.column_stack([_calmer(stretches), _calmer(np.diff(logs, axis=0, prepend=logs[:1]))]))
+    steps = np.where(is_measured, np.where(np.abs(while_turning) > np.abs(zoom), while_turning, zoom), own_steps)
     fused = _fuse(steps, np.ones(len(steps)), level, (confidence + 0.02) / (DISTANCE_SECONDS * fps) ** 2)
     return np.exp(fused - np.median(fused))
 
@@ -73,6 +88,11 @@ def _strain(motion: Array, fps: float) -> tuple[Array, Array]:
 def _common(changes: Array) -> Array:
     """(N, 2) -> (N,) the smaller of two changes if they have one sign, else 0."""
     return np.median([*changes.T, np.zeros(len(changes))], axis=0)
+
+
+def _calmer(changes: Array) -> Array:
+    """(N, 2) -> (N,) the smaller of two changes, whatever their signs."""
+    return np.where(np.abs(changes[:, 0]) < np.abs(changes[:, 1]), *changes.T)
 
 
 def _fuse(steps: Array, step_weights: Array, levels: Array, level_weights: Array) -> Array:
