@@ -14,6 +14,7 @@ LEVEL_SECONDS = 0.5  # the time constant with which a trusted outline corrects t
 DISTANCE_SECONDS = 1.5  # likewise for distance
 STRAIN_SECONDS = 0.4  # over which the texture's deformation is averaged, against noise
 USUAL_SHAPE = 0.2  # how far the log of its aspect ratio may be from the median, for the outline to show the roll
+LEAN, EDGE_ON_TRUST = np.radians(25), 0.5
 OUTLINE_STEP = 0.3  # the weight of the outline's own step, where the texture has none
 
 
@@ -55,7 +56,12 @@ def fuse_roll(angles: Array, levels: Array, sizes: Array, trust: Array, motion: 
         for changes in (own_steps, np.diff(shapes, prepend=shapes[0]))
     )
     steps = np.where(is_measured, turns, own_steps * (1.5 - reshaping / np.maximum(turning, 1e-6)).clip(0, 1))
-    trust = (trust + 0.03) * np.exp(-(((shapes - np.median(shapes)) / USUAL_SHAPE) ** 2)) + 1e-3
+    is_usual = np.exp(-(((shapes - np.median(shapes)) / USUAL_SHAPE) ** 2))
+    # Seen edge-on, an outline leans by perspective alone. Unless it leans far, the roll is that of before and after.
+    usual = np.flatnonzero(is_usual >= min(0.5, is_usual.max()))
+    lean = levels - np.interp(np.arange(len(levels)), usual, levels[usual])
+    levels = levels - lean * (2 - np.abs(lean) / LEAN).clip(0, 1)
+    trust = (trust + 0.03) * is_usual + EDGE_ON_TRUST * (1 - is_usual)
     return _fuse(steps, np.where(is_measured, 1, OUTLINE_STEP**2), levels, trust / (LEVEL_SECONDS * fps) ** 2)
 
 
@@ -67,12 +73,10 @@ def fuse_nearness(sizes: Array, confidence: Array, motion: Array, fps: float) ->
     logs = np.log(sizes)
     level = _common(logs - np.median(logs, axis=0))
     strain, is_measured = _strain(motion, fps)
-    stretches, own_steps = np.linalg.eigvalsh(strain), np.diff(level, prepend=level[0])
+    zoom = _common(np.linalg.eigvalsh(strain))
+    own_steps = np.diff(level, prepend=level[0])
     # The common part of a noisy strain is too small, so the outline may add as much again.
-    zoom = np.median([_common(stretches), 2 * _common(stretches), own_steps], axis=0)
-    # While it also turns, the axes may part ways. Then the calmer one is the distance, if texture and outline agree.
-    while_turning = _common(np.column_stack([_calmer(stretches), _calmer(np.diff(logs, axis=0, prepend=logs[:1]))]))
-    steps = np.where(is_measured, np.where(np.abs(while_turning) > np.abs(zoom), while_turning, zoom), own_steps)
+    steps = np.where(is_measured, np.median([zoom, 2 * zoom, own_steps], axis=0), own_steps)
     fused = _fuse(steps, np.ones(len(steps)), level, (confidence + 0.02) / (DISTANCE_SECONDS * fps) ** 2)
     return np.exp(fused - np.median(fused))
 
@@ -88,11 +92,6 @@ def _strain(motion: Array, fps: float) -> tuple[Array, Array]:
 def _common(changes: Array) -> Array:
     """(N, 2) -> (N,) the smaller of two changes if they have one sign, else 0."""
     return np.median([*changes.T, np.zeros(len(changes))], axis=0)
-
-
-def _calmer(changes: Array) -> Array:
-    """(N, 2) -> (N,) the smaller of two changes, whatever their signs."""
-    return np.where(np.abs(changes[:, 0]) < np.abs(changes[:, 1]), *changes.T)
 
 
 def _fuse(steps: Array, step_weights: Array, levels: Array, level_weights: Array) -> Array:
