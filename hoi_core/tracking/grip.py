@@ -14,7 +14,7 @@ from hoi_core.media.morphology import convex_hull, dilate
 GRID = 48  # cells along the object's side, at which contact is measured
 REACH = 0.07  # of the object's side: a hand this near touches it
 ONE_HAND = 0.08  # likewise: contacts that are closer than twice this are fingers of one hand
-SWITCH_SECONDS = 0.6  # the other hand takes over only if it has the better hold for about this long
+SWITCH_SECONDS = 1.2  # of the best hold: what it costs to move the grip by the object's side
 SMOOTH_SECONDS = 0.15
 
 
@@ -53,12 +53,15 @@ def _contacts(mask: Mask, hands: Mask, object_side: float) -> Array:
 
 
 def _steadiest_path(contacts: list[Array], switch_frames: float) -> Array:
-    """(N, 3) one of each frame's contacts: the path that best trades large contacts against moving (Viterbi)."""
+    """(N, 3) one of each frame's contacts: the path that best trades large contacts against moving (Viterbi).
+
+    A hand that strokes or points at the object has a large contact, but the one that carries it stays where it is.
+    """
     total, came_from = np.zeros(len(contacts[0])), []
     for before, now in zip([contacts[0], *contacts], contacts, strict=False):
         options = total + switch_frames * np.linalg.norm(now[:, None, :2] - before[:, :2], axis=-1)  # (to, from)
         came_from.append(options.argmin(axis=1))
-        total = options.min(axis=1) - now[:, 2] / now[:, 2].max()
+        total = options.min(axis=1) - np.sqrt(now[:, 2] / now[:, 2].max())
     chosen = [int(total.argmin())]
     for choices in came_from[:0:-1]:
         chosen.append(int(choices[chosen[-1]]))

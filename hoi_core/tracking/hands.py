@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 
@@ -23,11 +22,14 @@ from hoi_core.tracking.sam import (
     Sam,
     full_mask,
     square_around,
+    stability,
     without_specks,
 )
 
 STRETCH_SECONDS = 2.5  # after this the hands are outlined anew, before a mask can creep onto a sleeve or a neck
 NEAR = 0.25  # of a hand's side: how far its box may be from the object that it holds
+FRAMES_TRIED = 3
+MIN_QUALITY = 0.35  # SAM's predicted IoU times its stability; below it, the mask may be of a sleeve or of hair
 MIN_COVERED = 0.2  # of a hand's box, beside the object: with less of it tracked, that hand was missed
 
 
@@ -42,22 +44,30 @@ def track_hands(sam: Sam, video: Video, masks: Masks, boxes: BoxTrack, sightings
     rects = _crops(boxes, touching, (video.height, video.width))
     stretches = [part for frames in boxes.appearances for part in _split(frames, STRETCH_SECONDS * video.timeline.fps)]
 
-    def follow(stretches: list[range], wanted: dict[int, list[HandSighting]]) -> Masks:
-        prompts = []
-        for frames in stretches:
-            if sampled := [index for index in frames if wanted.get(index)]:
-                anchor = max(sampled, key=lambda index: sum(seen.score for seen in wanted[index][:2]))
-                outline = partial(_outline, sam, wanted[anchor][:2], masks, rects[anchor])
-                prompts.append(TrackPrompt(frames, anchor, outline))
+    usual_side = float(np.median([seen.side for own in touching.values() for seen in own]))
+
+    def prompt(frames: range, wanted: dict[int, list[HandSighting]]) -> TrackPrompt | None:
+        """Of the frames with the surest hands, the one on which SAM outlines them best."""
+        sampled = [index for index in frames if wanted.get(index)]
+        best, best_quality = None, 0.0
+        for index in sorted(sampled, key=lambda index: -sum(seen.score for seen in wanted[index][:2]))[:FRAMES_TRIED]:
+            (frame,) = video.frames(span=range(index, index + 1))
+            outlined = _outline(sam, wanted[index][:2], masks[index], rects[index], frame, usual_side)
+            if (quality := sum(own for _, own in outlined)) > best_quality:
+                best, best_quality = (index, np.stack([mask for mask, _ in outlined])), quality
+        return best and TrackPrompt(frames, best[0], lambda _: best[1])
+
+    def follow(wanted: dict[int, list[HandSighting]]) -> Masks:
+        prompts = filter(None, (prompt(frames, wanted) for frames in stretches))
         return Masks.of(follow_both_ways(sam, video, prompts, "following the hands", rects=rects))
 
-    hands = follow(stretches, touching)
+    hands = follow(touching)
     # A hand that joins in later, or that SAM lost, gets a second pass.
     missed = {
         index: [one for one in seen if _window(hands[index], one)[~_window(masks[index], one)].mean() < MIN_COVERED]
         for index, seen in touching.items()
     }
-    late = follow(stretches, missed)
+    late = follow(missed)
     return Masks.of((first | second) & ~held for first, second, held in zip(hands, late, masks, strict=True))
 
 
@@ -82,15 +92,18 @@ def _crops(boxes: BoxTrack, touching: dict[int, list[HandSighting]], shape: tupl
     return [square_around(*square, shape) for square in zip(x, y, extent + 2.2 * hand, strict=True)]
 
 
-def _outline(sam: Sam, hands: list[HandSighting], masks: Masks, rect: Rect, frame: Frame) -> Mask:
-    """(K, H, W) each hand's mask: of SAM's proposals, the one that best fills its box and keeps off the object."""
-    held = masks[hands[0].frame]
+def _outline(
+    sam: Sam, hands: list[HandSighting], held: Mask, rect: Rect, frame: Frame, usual_side: float
+) -> list[tuple[Mask, float]]:
+    """The mask and quality of each hand that SAM is sure of: the proposal that best fills its box, off the object."""
     on_object, labels = deepest_point(held), (TOP_LEFT, BOTTOM_RIGHT, OUTSIDE)
     prompts = [Prompt((hand.box[:2], hand.box[2:], on_object), labels) for hand in hands]
     outlined = []
     for hand, logits, ious in zip(hands, *sam.propose(frame, rect, prompts), strict=True):
-        proposals = [full_mask(one, rect, frame.shape) for one in logits]
+        proposals, qualities = [full_mask(one, rect, frame.shape) for one in logits], ious * stability(logits)
         inside = np.array([_window(mask & ~held, hand, 0.1).sum() for mask in proposals])
         purity = inside / np.maximum([mask.sum() for mask in proposals], 1)
-        outlined.append(without_specks(proposals[(ious * purity**2 * np.sqrt(inside)).argmax()] & ~held))
-    return np.stack(outlined)
+        if qualities[best := (qualities * purity**2 * np.sqrt(inside)).argmax()] >= MIN_QUALITY and inside[best]:
+            tightness = min(usual_side / hand.side, 1) ** 2  # a larger box takes in an arm
+            outlined.append((without_specks(proposals[best] & ~held), float(qualities[best] * tightness)))
+    return outlined
