@@ -29,7 +29,9 @@ from hoi_core.preparation.tracks import TrackStage
 from hoi_core.reports.dataset_page import write_dataset_page
 from hoi_core.store import content_digest
 from hoi_core.tables.rows import VideoRow
+from hoi_core.tracking.finder import Finder
 from hoi_core.tracking.reid import drop_id_switches
+from hoi_core.tracking.target import Candidate, Finding
 from scenes import joined, square_shot, write_masks, write_row
 from support import QUICK, on_tiny_hub, recipe_of, run_stages
 from videos import numbered, numbers_of, write_video
@@ -69,6 +71,17 @@ def test_a_recording_is_cut_at_its_shots_and_long_shots_into_parts(folder):
         (2.44, 2.48, "too short"),
     ]
     assert all(window.stop <= round(25 * shard.end) for shard in clip.shards for window in windows_of(folder, shard))
+
+
+def test_a_doubtful_pick_is_left_out_with_the_cells_that_confirm_it(folder, monkeypatch):
+    rivals = [Candidate(frame=2, box=(x, 16, x + 16, 32), label="cup", score=0.5) for x in (12, 40)]
+    monkeypatch.setattr(Finder, "search", lambda *_: [Finding(candidates=rivals)])
+    sure = write_row(folder, "sure", *square_shot(0, 12))
+    doubtful = VideoRow(id="doubtful", video=str(write_video(folder / "two.mp4", square_shot(1, 20)[0])), start=0.2)
+    (rejection,) = manifest_of([sure, doubtful], folder).rejected
+    assert (rejection.id, rejection.kind) == ("doubtful", "doubtful pick")
+    assert "--box 12,16,28,32 --at 0.28" in rejection.reason and "--box 40,16,56,32" in rejection.reason
+    assert len([*(folder / "dataset").glob("candidates/*.png")]) == 1
 
 
 def test_no_window_has_a_frame_without_the_object(folder):

@@ -10,7 +10,7 @@ from hoi_core.layout.geometry import BoxTrack, rotate_points, side
 FACE_CM = np.array([21.7, 24.9])  # the rectangle's width and height
 # Discs on a face: how far below the rectangle's middle, and the radius, in its heights.
 MOUTH, FEATURES = (0.18, 0.11), (0.05, 0.26)  # the latter takes in the eyes too
-HAND_CM = 15.5  # the side of the detector's box around a hand that holds something
+HAND_CM = 13  # the side of the detector's box around a hand that holds something
 
 
 def true_heights(track: BoxTrack, faces: Array, height_cm: float, object_height_cm: float | None) -> Array:

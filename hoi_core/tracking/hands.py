@@ -2,14 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice, pairwise
 
 import numpy as np
 
 from hoi_core.arrays import Frame, Mask
 from hoi_core.layout.geometry import BoxTrack
 from hoi_core.media.masks import Masks
-from hoi_core.media.morphology import deepest_point
+from hoi_core.media.morphology import deepest_point, dilate
 from hoi_core.media.video import Video
 from hoi_core.tracking.people import HandSighting
 from hoi_core.tracking.propagate import TrackPrompt, follow_both_ways
@@ -30,6 +31,7 @@ STRETCH_SECONDS = 2.5  # after this the hands are outlined anew, before a mask c
 NEAR = 0.25  # of a hand's side: how far its box may be from the object that it holds
 FRAMES_TRIED = 3
 MIN_QUALITY = 0.35  # SAM's predicted IoU times its stability; below it, the mask may be of a sleeve or of hair
+MIN_DROPPED = 0.06  # of a hand's box, near the object
 MIN_COVERED = 0.2  # of a hand's box, beside the object: with less of it tracked, that hand was missed
 
 
@@ -61,7 +63,7 @@ def track_hands(sam: Sam, video: Video, masks: Masks, boxes: BoxTrack, sightings
         prompts = filter(None, (prompt(frames, wanted) for frames in stretches))
         return Masks.of(follow_both_ways(sam, video, prompts, "following the hands", rects=rects))
 
-    hands = follow(touching)
+    hands = Masks.of(_carried_over(sam, video, follow(touching), masks, stretches, rects, usual_side, boxes.cuts))
     # A hand that joins in later, or that SAM lost, gets a second pass.
     missed = {
         index: [one for one in seen if _window(hands[index], one)[~_window(masks[index], one)].mean() < MIN_COVERED]
@@ -69,6 +71,31 @@ def track_hands(sam: Sam, video: Video, masks: Masks, boxes: BoxTrack, sightings
     }
     late = follow(missed)
     return Masks.of((first | second) & ~held for first, second, held in zip(hands, late, masks, strict=True))
+
+
+def _carried_over(
+    sam: Sam,
+    video: Video,
+    hands: Masks,
+    masks: Masks,
+    stretches: list[range],
+    rects: list[Rect],
+    hand_side: float,
+    cuts: Sequence[int],
+) -> Iterator[Mask]:
+    """Yields `hands`, with any hand that one stretch ends with and the next lacks followed through that one too."""
+    done = 0
+    for before, frames in pairwise(stretches):
+        if before.stop != frames.start or frames.start in cuts:
+            continue
+        last = before[-1]
+        dropped = without_specks(hands[last] & ~dilate(hands[frames.start], 0.08 * hand_side), 0.5)
+        if np.count_nonzero(dropped & dilate(masks[last], 0.5 * hand_side)) > MIN_DROPPED * hand_side**2:
+            yield from (hands[index] for index in range(done, frames.start))
+            followed = sam.follow(video.frames(span=range(last, frames.stop)), dropped, rects=rects[last:])
+            yield from (hands[index] | mask for index, mask in zip(frames, islice(followed, 1, None), strict=True))
+            done = frames.stop
+    yield from (hands[index] for index in range(done, len(hands)))
 
 
 def _window(mask: Mask, hand: HandSighting, margin: float = 0) -> Mask:
