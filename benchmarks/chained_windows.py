@@ -49,7 +49,7 @@ def leftover(worker: WindowWorker, swap: StudioSwap) -> int:
 def measure_chain(worker: WindowWorker, number: int) -> Chain:
     recipe = worker.renderer.recipe
     stride = recipe.views.window - 1
-    swap = StudioSwap(number, 1 + WINDOWS * stride)
+    swap = StudioSwap(number, 1 + WINDOWS * stride, turn=0)  # a turn in depth changes the true video's colour too
     layout = (inputs := swap.inputs(recipe)).layout
     result, steps = render_frames(worker, inputs), windows_of(layout.appearances[0], layout.holes, recipe.views)[1:]
     assert len(steps) == WINDOWS

@@ -33,11 +33,17 @@ class Tracking(Section):
 
 
 class Hole(Section):
-    kind: Annotated[Literal["union", "paper"], IN_EVERY_FRAME | Affects.LAYOUT] = "union"
+    kind: Annotated[Literal["close", "union", "paper"], IN_EVERY_FRAME | Affects.LAYOUT, Legacy("union")] = "close"
     margin: Share = 0.03
     feather: Annotated[float, Field(gt=0, le=1)] = 0.1
     keep_faces: bool = True
     fill: Annotated[Literal["grey", "smooth"], IN_EVERY_FRAME | Affects.LAYOUT] = "grey"
+    keep_hands: Annotated[bool, IN_EVERY_FRAME | Affects.LAYOUT] = True
+
+    @property
+    def uses_hands(self) -> bool:
+        """Whether it leaves the hands alone. Only a close hole does."""
+        return self.kind == "close" and self.keep_hands
 
 
 class Paste(Section):
@@ -318,7 +324,7 @@ class Recipe(Section):
     @property
     def uses_hands(self) -> bool:
         """Whether its layout needs the hands' masks."""
-        return self.placement.uses_hands
+        return self.placement.uses_hands or self.hole.uses_hands
 
     def dump_stage(self, stage: Stage, effects: Affects) -> dict[str, Any]:
         """Like `dump`, without the other stage's section."""

@@ -20,17 +20,17 @@ RECIPE = recipe_of("small", *QUICK, "rendering.chunk=7")
 GREEN, BLUE = (0, 200, 0), (20, 40, 220)
 
 
-def write_random_bundle(folder, seed):
+def write_random_bundle(folder, seed, recipe=RECIPE):
     """Untrained, it still adds to its condition something that depends on all that it is told."""
     torch.manual_seed(seed)
     for stage in STAGES:
-        family = family_of(RECIPE, stage)
+        family = family_of(recipe, stage)
         transformer = family.transformer_class()(**(config := family.config()))
         transformer.proj_out.weight.data *= 0.2
         transformer.save_pretrained(str(folder / stage / "transformer"))
         save_file(family.blank_prompts(config), str(folder / stage / PROMPTS))
     stages = {stage: {"step": 0, "prompt_dropout": 0} for stage in STAGES}
-    write_json(folder / MARKER, {"version": VERSION, "stages": stages, "recipe": RECIPE.dump()})
+    write_json(folder / MARKER, {"version": VERSION, "stages": stages, "recipe": recipe.dump()})
     return folder
 
 

@@ -112,7 +112,9 @@ def chains(whole_demo):
 @pytest.mark.full
 def test_the_whole_demo_learns_to_swap_products_that_it_never_saw(whole_demo):
     scores = json.loads((whole_demo / "scores.json").read_text())
-    assert scores["hole"] - scores["hole_from_condition"] >= 2
+    assert scores["hole"] >= scores["hole_from_draft"]
+    assert scores["hole"] > scores["hole_without_dits"]
+    assert scores["placed"] - scores["placed_on_grey"] >= 2
     assert scores["product"] - scores["product_from_other_photo"] >= 2
 
 
@@ -129,6 +131,5 @@ def test_no_colour_cast_builds_up_and_no_join_jumps(chains):
 
 
 @pytest.mark.full
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the demo trains too briefly: see docs/measurements.md")
 def test_the_products_colour_holds_over_ten_windows(chains):
     assert np.mean([chain.drift for chain in chains]) < 3

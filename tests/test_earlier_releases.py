@@ -9,8 +9,9 @@ import sys
 import pytest
 
 from client import serving
-from factories import mark_as_an_hour_each, pixels_of, write_photo, write_source
+from factories import mark_as_an_hour_each, pixels_of, write_photo, write_random_bundle, write_source
 from hoi_core.dataset.shards import Dataset
+from hoi_jobs.resolve import open_recipe
 from nodes import wait_for
 from support import QUICK, ROOT, as_flags, hoi
 
@@ -79,7 +80,9 @@ def test_nothing_is_done_again(then, now, clips, folder):
     assert {shard.key for clip in Dataset(dataset).manifest.clips for shard in clip.shards} == {s.stem for s in shards}
 
 
-def test_a_service_keeps_its_results_and_verdicts_and_finishes_its_jobs(then, now, bundle, folder):
+def test_a_service_keeps_its_results_and_verdicts_and_finishes_its_jobs(then, now, folder):
+    first_recipe = open_recipe("small", [*QUICK, "rendering.chunk=7"], stored={"seed": 0})
+    bundle = write_random_bundle(folder / "bundle", 0, first_recipe)
     short, long = write_source(folder, "short", 12), write_source(folder, "long", 200)
     store, photo = folder / "store", write_photo(folder / "tea.png")
     with serving(folder, bundle, **then) as (_, client):

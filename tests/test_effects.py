@@ -10,9 +10,9 @@ from hoi_core.recipe import Hole, Recipe, Vace, differences
 from hoi_core.store import fingerprint
 from hoi_jobs.resolve import open_recipe
 from support import recipe_of
-from test_stored_keys import GOLDEN, digests_of
+from test_stored_keys import FIRST_SMALL, GOLDEN, digests_of
 
-STORED = open_recipe("small", stored={"seed": 0}).dump()  # as the first release stored it
+STORED = open_recipe("small", FIRST_SMALL, stored={"seed": 0}).dump()  # as the first release stored it
 
 
 class LaterHole(Hole):

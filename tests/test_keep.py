@@ -11,6 +11,8 @@ from hoi_jobs.cli import main
 from scenes import FACE, presenter, write_masks
 from videos import write_video
 
+UNION = ("--set", "hole.kind=union")
+
 
 @pytest.fixture
 def changed_by(folder, monkeypatch):
@@ -42,9 +44,10 @@ def changed_by(folder, monkeypatch):
     return run
 
 
-def test_a_face_that_the_ellipse_reaches_stays_unchanged(changed_by):
-    assert changed_by("--set", "hole.keep_faces=false")[:, *FACE].any(axis=(1, 2)).all()
-    assert not changed_by()[:, *FACE].any()
+@pytest.mark.parametrize("wide", [UNION, ("--set", "hole.feather=0.8")])
+def test_a_face_that_the_hole_reaches_stays_unchanged(changed_by, wide):
+    assert changed_by(*wide, "--set", "hole.keep_faces=false")[:, *FACE].any(axis=(1, 2)).all()
+    assert not changed_by(*wide)[:, *FACE].any()
 
 
 def test_the_product_itself_may_cover_a_face(changed_by):
@@ -55,8 +58,8 @@ def test_a_given_mask_is_kept_except_under_the_objects(changed_by):
     kept = np.zeros((6, 512, 512), bool)
     kept[:, 260:] = True
     write_masks("keep.mp4", kept)
-    assert changed_by()[:, 360:365, 200:250].all()
-    assert not changed_by("--keep", "keep.mp4")[:, 360:].any()
+    assert changed_by(*UNION)[:, 360:365, 200:250].all()
+    assert not changed_by(*UNION, "--keep", "keep.mp4")[:, 360:].any()
 
 
 def test_faces_are_steady_bridge_misses_stop_at_cuts_and_ignore_a_stray_hit():

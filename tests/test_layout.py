@@ -18,13 +18,14 @@ from support import box_mask, recipe_of
 SHAPE = (150, 200)
 WHOLE = View.native(0, 0, 200, 150)
 OURS = recipe_of("small")
+UNION = recipe_of("small", "hole.kind=union")
 PAPERS = recipe_of("small", "hole.kind=paper", "placement={turn: false, size: hole}")
 
 boxes = st.tuples(st.floats(5, 195), st.floats(5, 145), st.floats(6, 90), st.floats(6, 90), st.floats(-4, 4))
 products = st.builds(
     lambda width, height: Product(Image.new("RGBA", (width, height), "red")), st.integers(12, 99), st.integers(12, 99)
 )
-recipes = st.sampled_from([OURS, PAPERS])
+recipes = st.sampled_from([OURS, UNION, PAPERS])
 
 
 def layout_of(masks, product, recipe, **placement):
@@ -98,10 +99,13 @@ def test_windows_cover_every_frame_and_share_one(start, count, length):
     assert all(len(window) == length for window in windows[:-1])
 
 
-def test_the_union_is_far_smaller_when_a_wide_object_becomes_a_tall_one():
+def test_our_holes_are_far_smaller_when_a_wide_object_becomes_a_tall_one():
     umbrella, can = [box_mask((100, 75, 80, 16, 0), SHAPE)], Product(Image.new("RGBA", (20, 50), "red"))
-    ours, papers = (layout_of(umbrella, can, recipe).holes.weights(0, WHOLE).mean() for recipe in (OURS, PAPERS))
-    assert ours < papers / 3
+    close, union, papers = (
+        layout_of(umbrella, can, one).holes.weights(0, WHOLE).mean() for one in (OURS, UNION, PAPERS)
+    )
+    assert close < 0.8 * union
+    assert union < papers / 3
 
 
 def test_a_turned_product_has_its_top_where_its_box_does():

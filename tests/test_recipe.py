@@ -2,7 +2,7 @@ import pytest
 
 from hoi_core.errors import InputError
 from hoi_core.models.families import family_of
-from hoi_core.recipe import STAGES, build_recipe, read_recipe
+from hoi_core.recipe import STAGES, Recipe, build_recipe, read_recipe
 from hoi_jobs.resolve import BUILT_IN
 from support import recipe_of
 
@@ -11,7 +11,7 @@ from support import recipe_of
 def test_built_in_recipes_fit_their_dits_and_survive_storage(name):
     recipe = recipe_of(name)
     assert all(family_of(recipe, stage).config()["in_channels"] for stage in STAGES)
-    assert build_recipe(recipe.dump()) == recipe
+    assert Recipe.from_stored(recipe.dump()) == recipe
 
 
 def test_the_paper_recipe_turns_our_additions_off():

@@ -23,9 +23,7 @@ from hoi_core.render.renderer import Renderer
 from hoi_core.render.tasks import ChunkTask, WindowTask
 from hoi_core.render.vace import VaceGenerator
 from hoi_core.render.worker import WindowWorker
-from hoi_core.studio.scene import FPS
 from hoi_core.studio.swaps import StudioSwap, inputs_of, render_frames
-from hoi_core.tracking.boxes import fit_boxes
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +75,7 @@ def test_a_cut_gets_a_new_key_frame_and_boxes_of_its_own(dits, monkeypatch):
     swap, calls = StudioSwap(0, 8, 160, 120), windows_run_by(dits, monkeypatch)
     film = swap.source[:3] + [replace(shot, product=np.roll(shot.product, 30, axis=1)) for shot in swap.source[3:]]
     inputs = inputs_of(film, swap.product, RECIPE, cuts=[3])
-    assert np.allclose(inputs.boxes.smoothed[3:], fit_boxes([shot.product for shot in film[3:]], FPS).smoothed)
+    assert np.allclose(inputs.boxes.smoothed[3:], inputs_of(film[3:], swap.product, RECIPE).boxes.smoothed)
     render_frames(dits, inputs)
     assert calls == [("keyframe", 0), ("video", 0), ("keyframe", 3), ("video", 3)]
 

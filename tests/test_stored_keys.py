@@ -17,6 +17,7 @@ from hoi_core.tracking.tracker import Tracker
 from hoi_jobs.resolve import open_recipe
 from support import recipe_of
 
+FIRST_SMALL = ["keyframe.training.steps=1500", "video.training.steps=1600"]  # as the first release trained it
 EVERY_SECTION_CHANGED = [
     "seed=3",
     "tracking={model: a, size: 256, detector: b, text_detector: c, looks: 2}",
@@ -72,7 +73,7 @@ def digests_of(recipe, folder):
 
 @pytest.mark.parametrize(("name", "overrides"), [("small", []), ("changed", EVERY_SECTION_CHANGED)])
 def test_encodings_and_model_digests(folder, name, overrides):
-    assert digests_of(open_recipe("small", overrides, stored={"seed": 0}), folder) == GOLDEN[name]
+    assert digests_of(open_recipe("small", [*FIRST_SMALL, *overrides], stored={"seed": 0}), folder) == GOLDEN[name]
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageFilter
 
 from hoi_core.arrays import Array, Boxes, Frame
-from hoi_core.layout.geometry import BoxTrack, resized
+from hoi_core.layout.geometry import BoxTrack, corners, resized, rotate_points
 from hoi_core.layout.hole import Keep, plan_holes
 from hoi_core.layout.placement import Layout, centred_boxes, with_aspect
 from hoi_core.layout.product import Product
@@ -15,6 +16,8 @@ from hoi_core.layout.view import View, plan_views
 from hoi_core.models.conditioning import Conditioner, Window
 from hoi_core.models.family import Tensors
 from hoi_core.recipe import Pairs, Recipe, Stage
+
+DECOY_SCALES = (0.8, 1.4)  # under a close hole, the least and the most that its side is of the answer's
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,14 @@ class TrainingPair:
     tensors: dict[Stage, Tensors]
 
 
+class _Reference(NamedTuple):
+    """What plays the product in one pair."""
+
+    product: Product
+    boxes: Boxes  # (N, 5) where it is placed
+    seed: int
+
+
 def draw_pairs(clip: TrainingClip, recipe: Recipe, seed: int) -> Iterator[Draw]:
     """Lays out a clip's pairs. Each variant cuts it into windows at another offset, with its own decoy and jitter."""
     length, cover = recipe.views.window, clip.boxes.cover
@@ -55,12 +66,45 @@ def draw_pairs(clip: TrainingClip, recipe: Recipe, seed: int) -> Iterator[Draw]:
             windows = [range(start, start + length) for start in range(first, run.stop - length + 1, length)]
             # The decoy plays the old object of a swap, so that the hole does not give the answer's shape away.
             decoy_aspect = recipe.pairs.decoy_aspect ** rng.uniform(-1, 1)
-            holes = plan_holes(with_aspect(cover, decoy_aspect), cover, clip.shape, recipe.hole, clip.keep)
+            references = [_draw_reference(clip, window, decoy_aspect, recipe, rng) for window in windows]
+            decoy, answer = with_aspect(cover, decoy_aspect), cover
+            if recipe.hole.kind == "close":
+                answer = _around_the_references(cover, windows, references)
+                decoy = _decoy_in_the_same_grip(decoy, answer, rng)
+            holes = plan_holes(decoy, answer, clip.shape, recipe.hole, clip.keep)
             views = plan_views(holes.bounds, windows, clip.shape, recipe.views)
-            for window, view in zip(windows, views, strict=True):
-                product = _tinted(clip.reference_for(window), recipe.pairs, rng)
-                layout = Layout(product, _jittered_boxes(clip, product, decoy_aspect, recipe, rng), holes, [run])
-                yield Draw(window, variant, view, layout, int(rng.integers(1 << 60)))
+            for window, view, reference in zip(windows, views, references, strict=True):
+                yield Draw(
+                    window, variant, view, Layout(reference.product, reference.boxes, holes, [run]), reference.seed
+                )
+
+
+def _draw_reference(
+    clip: TrainingClip, window: range, decoy_aspect: float, recipe: Recipe, rng: np.random.Generator
+) -> _Reference:
+    product = _tinted(clip.reference_for(window), recipe.pairs, rng)
+    return _Reference(product, _jittered_boxes(clip, product, decoy_aspect, recipe, rng), int(rng.integers(1 << 60)))
+
+
+def _around_the_references(cover: Boxes, windows: list[range], references: list[_Reference]) -> Boxes:
+    """(N, 5) each window's placed reference, grown by one factor until it holds the answer.
+
+    In a swap the hole follows the placed photo. Were it to follow `cover`, it would undo the jitter.
+    """
+    boxes = cover.copy()
+    for window, reference in zip(windows, references, strict=True):
+        placed = reference.boxes[window]
+        local = rotate_points(corners(cover[window]) - placed[:, None, :2], -placed[:, None, 4])
+        boxes[window] = resized(placed, placed[:, 2:4] * max((2 * np.abs(local) / placed[:, None, 2:4]).max(), 1))
+    return boxes
+
+
+def _decoy_in_the_same_grip(decoy: Boxes, answer: Boxes, rng: np.random.Generator) -> Boxes:
+    """(N, 5) the decoy at another size, and sharing a random point with the answer as two objects share a grip."""
+    decoy = resized(decoy, decoy[:, 2:4] * np.exp(rng.uniform(*np.log(DECOY_SCALES))))
+    held_at = rng.uniform(-0.4, 0.4, 2)
+    decoy[:, :2] += rotate_points(held_at * (answer[:, 2:4] - decoy[:, 2:4]), decoy[:, 4])
+    return decoy
 
 
 def encode_pair(clip: TrainingClip, draw: Draw, conditioner: Conditioner) -> TrainingPair:

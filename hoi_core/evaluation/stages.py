@@ -37,7 +37,7 @@ class EvalInputStage:
     def __init__(self, recipe: Recipe, cache: UPath, out: UPath, trained_on: frozenset[str], device: str) -> None:
         self._stage = InputStage(recipe, cache, out / STATE / "candidates", device)
         self._inputs, self._trained_on = InputPreparer(recipe.tracking, cache), trained_on
-        self._with_hands = recipe.placement.uses_hands
+        self._with_hands = recipe.uses_hands
 
     def __call__(self, item: EvalInputItem) -> Iterator[EvalInputItem]:
         if not (self._trained_on and isinstance(item.row, VideoRow)):
@@ -65,6 +65,7 @@ class ScoreItem(WorkItem):
     case: Case
     videos: dict[str, str]
     placements: dict[str, Placement]  # where each method was asked to put the product
+    with_hands: bool  # whether a method's recipe had the hands tracked
     cards: dict[str, UPath] = field(default_factory=dict)  # the stored metrics of those, and of `truth`
     errors: dict[str, str] = field(default_factory=dict)  # why a video has none
     missing: dict[str, str] = field(default_factory=dict)  # why a feature extractor did not load
@@ -90,8 +91,7 @@ class ScoreStage:
     def __call__(self, item: ScoreItem) -> Iterator[ScoreItem]:
         case, inputs, extractors = item.case, self._inputs, self._extractors
         with reading_input():
-            with_hands = any(placement.uses_hands for placement in item.placements.values())
-            video = inputs.keys_of_video(case.pair.video, with_hands, self._frames)
+            video = inputs.keys_of_video(case.pair.video, item.with_hands, self._frames)
             product = inputs.keys_of_product(case.pair.product)
             truths = [masks_digest(locate(url)) for url in (case.truth.files if case.truth else ())]
         sample = EvalSample(case, video, product, self._recipe, inputs.cache.root)

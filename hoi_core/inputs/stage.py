@@ -31,16 +31,14 @@ class InputStage:
     def __init__(self, recipe: Recipe, cache: UPath, candidates: UPath, device: str) -> None:
         """`candidates` is the folder for a video's picture, if the detector is in doubt."""
         self._inputs, self._candidates = InputPreparer(recipe.tracking, cache, device), candidates
-        self._placement = recipe.placement
+        self._placement, self._with_hands = recipe.placement, recipe.uses_hands
 
     def __call__(self, item: InputItem) -> Iterator[InputItem]:
         inputs, product = self._inputs, item.row if isinstance(item.row, ProductRow) else item.own_photo
         if isinstance(item.row, VideoRow):
             with reading_input():
                 keys = (
-                    item.keys
-                    if isinstance(item.keys, VideoKeys)
-                    else inputs.keys_of_video(item.row, self._placement.uses_hands)
+                    item.keys if isinstance(item.keys, VideoKeys) else inputs.keys_of_video(item.row, self._with_hands)
                 )
             inputs.prepare_video(item.row, keys, self._candidates / f"{file_name(item.row.id)}.png")
             if item.own_photo:

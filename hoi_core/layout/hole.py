@@ -1,7 +1,7 @@
-"""The hole: the soft region to regenerate, made of ellipses (section 3.5 of the paper), and pasting back through it."""
+"""The hole: the soft region to regenerate (section 3.5 of the paper), and pasting back through it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,6 +9,7 @@ from scipy.ndimage import distance_transform_edt
 
 from hoi_core.arrays import Array, Boxes, Frame, Mask, MaskSequence
 from hoi_core.layout.geometry import corners, resized, rotate_points, side
+from hoi_core.layout.hands import KnownHands
 from hoi_core.layout.view import View
 from hoi_core.recipe import Hole
 
@@ -18,14 +19,15 @@ RIM = 0.2  # of the feather: the soft edge where an object's box overlaps what i
 
 @dataclass(frozen=True)
 class Keep:
-    """What the hole must leave alone: faces, and a user's mask."""
+    """What the hole must leave alone: faces, a user's mask and, if it is close, the hands."""
 
     faces: Array  # (N, F, 4) x0, y0, x1, y1; NaN where a frame has fewer than F
     mask_on: Callable[[int], Mask] | None = None
     hands: MaskSequence | None = None
+    held: MaskSequence | None = None  # the object in those hands, which tells in front from behind
 
     def distance(self, frame: int, x: Array, y: Array, pixel: Array) -> Array | None:
-        """(h, w) pixels from the grid of `x` (w,) and `y` (h,) to what is kept; None if this frame keeps nothing."""
+        """(h, w) pixels from the grid of `x` (w,) and `y` (h,) to a face or the mask; None if there is neither."""
         distances = [
             np.hypot(np.maximum(np.maximum(x0 - x, x - x1), 0), np.maximum(np.maximum(y0 - y, y - y1), 0)[:, None])
             for x0, y0, x1, y1 in self.faces[frame]
@@ -40,15 +42,19 @@ class Keep:
 class Holes:
     """The hole on each of N frames. Ellipses are stored as the boxes that they are inscribed in."""
 
-    ellipses: Boxes  # (N, K, 5) weight 1 inside
-    feather: Array  # (N,) pixels outside the ellipses over which the weight falls to 0
+    ellipses: Boxes | None  # (N, K, 5) weight 1 inside. A close hole has none: it is the boxes in `objects`.
+    feather: Array  # (N,) pixels outside those over which the weight falls to 0
     shape: tuple[int, ...]  # of the frames
-    objects: Boxes  # (N, 2, 5) the old object and the product, with their margins: never kept
+    objects: Boxes  # (N, 2, 5) the old object and the product, with their margins: only hands are kept there
     keep: Keep | None
+    hands: KnownHands | None = None
 
     @cached_property
     def bounds(self) -> Array:
         """(N, 4) x0, y0, x1, y1 around every pixel of non-zero weight."""
+        if self.ellipses is None:
+            points, feather = corners(self.objects), self.feather[:, None]
+            return np.concatenate([points.min(axis=(1, 2)) - feather, points.max(axis=(1, 2)) + feather], axis=-1)
         a, b = np.moveaxis(self.ellipses[..., 2:4] / 2 + self.feather[:, None, None], -1, 0)
         cos, sin = np.cos(self.ellipses[..., 4]), np.sin(self.ellipses[..., 4])
         reach = np.stack([np.hypot(a * cos, b * sin), np.hypot(a * sin, b * cos)], axis=-1)
@@ -63,26 +69,49 @@ class Holes:
 
     def weights(self, frame: int, view: View) -> Array:
         """Rasterises the hole as (h, w) float32 on the view's pixels; 1 = generate."""
-        # Past the frame's edge a view repeats the last pixels, so the hole must repeat with them.
+        x, y = self._grid(view)
+        blur, feather = float(view.pixel.max() - 1), float(self.feather[frame])  # scaling down smears an edge by `blur`
+        past_sides = [_past_sides(box, x, y, blur) for box in self.objects[frame]]
+        if self.ellipses is None:
+            distance = np.minimum(*(np.hypot(np.maximum(u, 0), np.maximum(v, 0)) for u, v in past_sides))
+            ramp = (1 - distance / feather).clip(0, 1)
+        else:
+            ramp = np.maximum.reduce([_ellipse_ramp(one, x, y, blur, feather) for one in self.ellipses[frame]])
+        weights: Array = ramp * ramp * (3 - 2 * ramp)
+        in_a_box = (1 - np.minimum(*(np.maximum(u, v) for u, v in past_sides)) / (RIM * feather)).clip(0, 1)
+        if self.keep and (from_kept := self.keep.distance(frame, x, y, view.pixel)) is not None:
+            weights *= np.maximum((from_kept / feather).clip(0, 1), in_a_box).astype(np.float32)
+        if self.hands:
+            hands = self.hands.sample(frame, x, y)
+            weights *= 1 - (hands.depth - blur).clip(0, 1) * (1 - hands.behind * in_a_box)
+        return weights
+
+    def on_hands(self, frame: int, view: View) -> Array:
+        """(h, w) float32, 1 on the hands with their edges, in front or behind; 0 throughout unless they are known."""
+        if not self.hands:
+            return np.zeros(view.size[::-1], np.float32)
+        return self.hands.sample(frame, *self._grid(view)).cover
+
+    def _grid(self, view: View) -> tuple[Array, Array]:
+        """The centres of the view's pixels, x (w,) and y (h,). Past the frame's edge the last repeat, as in a crop."""
         x = (view.x + (np.arange(view.size[0]) + 0.5) * view.pixel[0]).clip(0.5, self.shape[1] - 0.5)
         y = (view.y + (np.arange(view.size[1]) + 0.5) * view.pixel[1]).clip(0.5, self.shape[0] - 0.5)
-        blur = float(view.pixel.max() - 1)  # scaling down smears the old object this far
-        weights = np.zeros(view.size[::-1], np.float32)
-        feather = float(self.feather[frame])
-        for ellipse in self.ellipses[frame]:
-            (u, v), (a, b) = _to_box_coordinates(ellipse, x, y), (ellipse[2:4] / 2 + blur).tolist()
-            past_inner = np.maximum(np.hypot(u / a, v / b) - 1, 0)
-            before_outer = np.maximum(1 - np.hypot(u / (a + feather), v / (b + feather)), 0)
-            ramp = before_outer / (before_outer + past_inner)
-            weights = np.maximum(weights, ramp * ramp * (3 - 2 * ramp))
-        if self.keep is None or (from_kept := self.keep.distance(frame, x, y, view.pixel)) is None:
-            return weights
-        may_change = (from_kept / feather).clip(0, 1)
-        for box in self.objects[frame]:
-            (u, v), (a, b) = _to_box_coordinates(box, x, y), (box[2:4] / 2 + blur).tolist()
-            past_box = np.maximum(np.abs(u) - a, np.abs(v) - b)
-            may_change = np.maximum(may_change, (1 - past_box / (RIM * feather)).clip(0, 1))
-        return weights * may_change.astype(np.float32)
+        return x, y
+
+
+def _ellipse_ramp(ellipse: Boxes, x: Array, y: Array, blur: float, feather: float) -> Array:
+    """(h, w) 1 inside the ellipse grown by `blur`, falling to 0 over `feather` pixels."""
+    (u, v), (a, b) = _to_box_coordinates(ellipse, x, y), (ellipse[2:4] / 2 + blur).tolist()
+    past_inner = np.maximum(np.hypot(u / a, v / b) - 1, 0)
+    before_outer = np.maximum(1 - np.hypot(u / (a + feather), v / (b + feather)), 0)
+    ramp: Array = before_outer / (before_outer + past_inner)
+    return ramp
+
+
+def _past_sides(box: Boxes, x: Array, y: Array, blur: float) -> tuple[Array, Array]:
+    """Two (h, w): pixels past the left or right and the top or bottom of the box grown by `blur`; negative within."""
+    (u, v), (a, b) = _to_box_coordinates(box, x, y), (box[2:4] / 2 + blur).tolist()
+    return np.abs(u) - a, np.abs(v) - b
 
 
 def _to_box_coordinates(box: Boxes, x: Array, y: Array) -> tuple[Array, Array]:
@@ -98,15 +127,19 @@ def margin(boxes: Boxes, settings: Hole) -> Array:
 
 
 def plan_holes(old: Boxes, product: Boxes, shape: tuple[int, ...], settings: Hole, keep: Keep | None = None) -> Holes:
-    """Plans holes with weight 1 on the whole of both boxes."""
+    """Plans holes with weight 1 on the whole of both boxes, but for the hands that a close hole keeps."""
     padded = [resized(boxes, boxes[:, 2:4] + 2 * margin(boxes, settings)[:, None]) for boxes in (old, product)]
     around_old, around_product = (resized(boxes, SQRT2 * boxes[:, 2:4]) for boxes in padded)
+    ellipses = None
     if settings.kind == "union":
         ellipses = np.stack([around_old, around_product], axis=1)
-    else:
+    elif settings.kind == "paper":
         ellipse = grow_to_aspect(around_old, product)
         ellipses = resized(ellipse, ellipse[:, 2:4] * np.maximum(reach(padded[1], ellipse), 1)[:, None])[:, None]
-    return Holes(ellipses, np.maximum(settings.feather * side(old), 1), shape, np.stack(padded, axis=1), keep)
+    holes = Holes(ellipses, np.maximum(settings.feather * side(old), 1), shape, np.stack(padded, axis=1), keep)
+    if settings.uses_hands and keep and keep.hands is not None and keep.held is not None:
+        return replace(holes, hands=KnownHands(keep.hands, keep.held, old, holes.bounds))
+    return holes
 
 
 def grow_to_aspect(ellipses: Boxes, like: Boxes) -> Boxes:

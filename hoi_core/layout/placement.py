@@ -114,6 +114,6 @@ def plan_swap(
     """`keep` has every face, whether or not the recipe's hole leaves them alone."""
     keep = keep or Keep(np.zeros((len(track.smoothed), 0, 4)))
     boxes = place(track, keep.faces, product.aspect, recipe, adjustment)
-    kept = replace(keep, faces=keep.faces if recipe.hole.keep_faces else keep.faces[:, :0], hands=hands)
+    kept = replace(keep, faces=keep.faces if recipe.hole.keep_faces else keep.faces[:, :0], hands=hands, held=old)
     holes = plan_holes(track.cover, boxes, shape, recipe.hole, kept)
     return Layout(product, boxes, holes, track.appearances, old, hands, face_discs(boxes, keep.faces, MOUTH))

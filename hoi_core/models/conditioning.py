@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from einops import rearrange
 from torch import Tensor
-from torch.nn.functional import avg_pool2d, interpolate
+from torch.nn.functional import avg_pool2d, interpolate, max_pool2d
 
 from hoi_core.arrays import Array, Frame
 from hoi_core.layout.placement import Layout
@@ -27,6 +27,7 @@ class Window:
     product: Tensor  # the photo, placed on the fill
     hole: Tensor  # (1, 1, F, h, w)
     fill: Tensor | float = 0.0  # what stands in for the hole's pixels; 0 is grey
+    fuses_pixels: bool = False  # equation 1 is applied before the codec, whose cells are wider than a finger
 
     @classmethod
     def from_crops(cls, crops: Frame, indices: list[int], layout: Layout, view: View, settings: Hole) -> "Window":
@@ -34,9 +35,13 @@ class Window:
         drawn = np.stack([layout.product.draw(layout.boxes[index], view) for index in indices])
         hole = torch.from_numpy(np.stack([layout.holes.weights(index, view) for index in indices]))[None, None]
         source = to_pixels(crops)
-        fill = _spread_inwards(source, hole < 0.75) if settings.fill == "smooth" else 0.0
+        fill: Tensor | float = 0.0
+        if settings.fill == "smooth":
+            hands = torch.from_numpy(np.stack([layout.holes.on_hands(index, view) for index in indices]))
+            is_skin = max_pool2d(hands[None], 5, stride=1, padding=2) > 0  # which would smear across the background
+            fill = _spread_inwards(source, (hole < 0.75) & ~is_skin)
         product = _channels_first(_on_grey(drawn)) + (1 - _channels_first(drawn[..., 3:])) * fill
-        return cls(source, product, hole, fill)
+        return cls(source, product, hole, fill, fuses_pixels=settings.fill == "smooth" and settings.uses_hands)
 
     @property
     def masked(self) -> Tensor:
@@ -76,7 +81,8 @@ class Conditioner:
 
         hole = canvas(0 * panel[:, :1], window.hole)
         target = canvas(panel, window.source) if with_target else None
-        return self._encode("keyframe", canvas(panel, window.masked), canvas(panel, window.product), hole, target)
+        masked, placed = canvas(panel, window.masked), canvas(panel, window.product)
+        return self._encode("keyframe", masked, placed, hole, target, window.fuses_pixels)
 
     def video(self, window: Window, first_frame: Frame | None, with_target: bool = False) -> Tensors:
         """Conditioning for the window. `first_frame` (h, w, 3) is known everywhere; without it, frame 0 has a hole."""
@@ -85,17 +91,21 @@ class Conditioner:
             masked = torch.cat([to_pixels(first_frame[None]), masked[:, :, 1:]], dim=2)
             hole = torch.cat([0 * hole[:, :, :1], hole[:, :, 1:]], dim=2)
         placed = window.product if self.recipe.fusion else None
-        tensors = self._encode("video", masked, placed, hole, window.source if with_target else None)
+        tensors = self._encode(
+            "video", masked, placed, hole, window.source if with_target else None, window.fuses_pixels
+        )
         if self.image_encoder:
             first = masked[:, :, :1] if placed is None else masked[:, :, :1].lerp(placed[:, :, :1], hole[:, :, :1])
             tensors["image"] = self.image_encoder(to_frames(first)[0])
         return tensors
 
     def _encode(
-        self, stage: Stage, masked: Tensor, placed: Tensor | None, hole: Tensor, target: Tensor | None
+        self, stage: Stage, masked: Tensor, placed: Tensor | None, hole: Tensor, target: Tensor | None, in_pixels: bool
     ) -> Tensors:
-        """Equation 1, on latents: (1 - m) E(masked source) + m E(placed product)."""
+        """Equation 1, on latents: (1 - m) E(masked source) + m E(placed product); or `in_pixels`, before encoding."""
         encode, mask = self.autoencoders[stage].encode, self.families[stage].mask_channels(hole.to(self.device))
+        if in_pixels and placed is not None:
+            masked, placed = masked.lerp(placed, hole), None
         condition = encode(masked.to(self.device))
         if placed is not None:
             condition = torch.lerp(condition, encode(placed.to(self.device)), mask.mean(dim=1, keepdim=True))

@@ -158,7 +158,7 @@ class LatentStage(ClipStage):
             return cut_reference(clean[index], masks[index], boxes.smoothed[index])
 
         faces = track.faces_with(hands)
-        keep = Keep(faces if self.recipe.hole.keep_faces else faces[:, :0], hands=hands.masks if hands else None)
+        keep = Keep(faces if self.recipe.hole.keep_faces else faces[:, :0], None, hands.masks if hands else None, masks)
         clip = TrainingClip(
             masks[0].shape, boxes, keep, clean.read, lambda window: reference(least_occluded_frame(boxes, window))
         )

@@ -6,6 +6,7 @@ import numpy as np
 from upath import UPath
 
 from hoi_core.layout.product import Product
+from hoi_core.media.morphology import strays
 from hoi_core.media.mp4 import write_mp4
 from hoi_core.media.video import Timeline
 from hoi_core.studio.products import make_object
@@ -18,7 +19,8 @@ TRAINING_COLUMNS = "id,video,mask,fingers"
 def write_clip(filmed: list[FilmedFrame], folder: UPath, *others: Literal["fingers", "hand"]) -> None:
     """Writes `video.mp4`, the product's `mask.mp4`, and the whole hands' masks under each name in `others`."""
     timeline = Timeline.constant(len(filmed), FPS)
-    tracks = {"mask": [each.product for each in filmed]} | {name: [each.hand for each in filmed] for name in others}
+    held = [each.product & ~strays(each.product) for each in filmed]  # specks between fingers would be warned of
+    tracks = {"mask": held} | {name: [each.hand for each in filmed] for name in others}
     for name, masks in tracks.items():
         write_mp4(folder / f"{name}.mp4", (np.dstack([np.uint8(255) * mask] * 3) for mask in masks), timeline, crf=4)
     write_mp4(folder / "video.mp4", (each.frame for each in filmed), timeline, crf=12)

@@ -4,17 +4,19 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import ClassVar
 
 import numpy as np
 from torch import Tensor
 
 from hoi_core.arrays import Array, Frame
 from hoi_core.bundle import Bundle
+from hoi_core.layout.hole import plan_holes
 from hoi_core.layout.placement import Layout, plan_swap
 from hoi_core.layout.product import Product
 from hoi_core.metrics.quality import psnr
 from hoi_core.models.family import Tensors
-from hoi_core.recipe import Recipe
+from hoi_core.recipe import Paste, Recipe
 from hoi_core.render.dit import KeyframeGenerator, VideoGenerator
 from hoi_core.render.generator import SwapInputs
 from hoi_core.render.plan import RenderPlan
@@ -34,14 +36,22 @@ HELD_OUT = 1_000_000  # seeds of scenes and products from here on are never trai
 class StudioSwap:
     """One scene, filmed with the old product and with the new."""
 
-    def __init__(self, number: int, frames: int, width: int = 384, height: int = 288) -> None:
-        self.scene = Scene(HELD_OUT + number, frames, width, height)
+    def __init__(
+        self, number: int, frames: int, width: int = 384, height: int = 288, turn: float | None = None
+    ) -> None:
+        self.scene = Scene(HELD_OUT + number, frames, width, height, turn=turn)
         self.old = Product(make_object(HELD_OUT + 3 * number))
         self.product, self.other = (Product(make_product(HELD_OUT + 3 * number + k)) for k in (1, 2))
         self.source, self.truth = list(self.scene.film(self.old)), list(self.scene.film(self.product))
 
     def inputs(self, recipe: Recipe) -> SwapInputs:
         return inputs_of(self.source, self.product, recipe)
+
+    def truly_placed(self, inputs: SwapInputs, recipe: Recipe) -> SwapInputs:
+        """`inputs` with the product's boxes taken from the truth, and the holes around those."""
+        boxes, before = self.scene.outlines(self.product), inputs.layout.holes
+        holes = plan_holes(inputs.boxes.cover, boxes, before.shape, recipe.hole, before.keep)
+        return replace(inputs, layout=replace(inputs.layout, boxes=boxes, holes=holes))
 
     def holes(self, layout: Layout) -> Array:
         """The hole's weights on every frame, (F, H, W)."""
@@ -50,7 +60,7 @@ class StudioSwap:
 
 def inputs_of(film: list[FilmedFrame], product: Product, recipe: Recipe, cuts: Sequence[int] = ()) -> SwapInputs:
     """Lays out a swap from the film's masks alone, as for any video."""
-    masks, hands = [filmed.product for filmed in film], [filmed.fingers for filmed in film]
+    masks, hands = [filmed.product for filmed in film], [filmed.hand for filmed in film]
     motion = texture_motion((filmed.frame for filmed in film), masks) if recipe.placement.rigid else None
     boxes = with_grips(fit_boxes(masks, FPS, cuts, motion), masks, hands, FPS)
     layout = plan_swap(boxes, product, masks[0].shape, recipe, old=masks, hands=hands)
@@ -77,13 +87,18 @@ class SwapScores:
     swaps: int
     frames: int
     hole: float
-    hole_from_condition: float
+    hole_from_draft: float
+    hole_without_dits: float  # the conditioning, finished in the same way
     product: float
     product_from_other_photo: float
+    placed: float  # in the hole, with the product placed as in the truth: the layout's errors outweigh the DiTs'
+    placed_on_grey: float  # the same for the decoded conditioning with a grey fill, unfinished
 
 
 class _Undenoised:
-    """Passes the conditioning off as the DiT's answer: with a grey fill, the floor that training must clear."""
+    """Returns the conditioning in place of the DiT's answer."""
+
+    label: ClassVar[str] = "the conditioning alone"
 
     def denoise(self, cond: Tensors, seeds: Sequence[int]) -> Tensor:
         return cond["condition"]
@@ -95,18 +110,40 @@ class _UndenoisedKeyframe(_Undenoised, KeyframeGenerator): ...
 class _UndenoisedVideo(_Undenoised, VideoGenerator): ...
 
 
+def without_dits(bundle: Bundle, recipe: Recipe) -> Renderer:
+    """A renderer that does all that the bundle's does but denoise, to show what the DiTs add."""
+    keyframes = _UndenoisedKeyframe(recipe, bundle) if recipe.use_keyframe else None
+    return Renderer("no DiTs", _UndenoisedVideo(recipe, bundle), keyframes)
+
+
 def score(bundle: Bundle, recipe: Recipe, device: str, swaps: int, frames: int = 17) -> SwapScores:
-    """Scores a bundle on held-out swaps, against its own conditioning and against being shown another photo."""
-    on_grey = recipe.model_copy(update={"hole": recipe.hole.model_copy(update={"fill": "grey"})})
-    keyframes = _UndenoisedKeyframe(on_grey, bundle) if recipe.use_keyframe else None
-    floor = WindowWorker(Renderer("floor", _UndenoisedVideo(on_grey, bundle), keyframes), device)
-    dits, figures = WindowWorker(Renderer.of("bundle", recipe, bundle), device), []
+    """Scores a bundle on held-out swaps: against a draft, its own conditioning, and being shown another photo."""
+    bare = recipe.model_copy(update={"hole": recipe.hole.model_copy(update={"fill": "grey"}), "paste": Paste()})
+    renderers = (
+        Renderer.of("bundle", recipe, bundle),
+        Renderer.of("draft", recipe),
+        without_dits(bundle, recipe),
+        without_dits(bundle, bare),
+    )
+    dits, draft, no_dits, on_grey = (WindowWorker(renderer, device) for renderer in renderers)
+    figures = []
     for number in range(swaps):
         swap = StudioSwap(number, frames)
         inputs, truth = swap.inputs(recipe), np.stack([filmed.frame for filmed in swap.truth])
-        in_hole, on_product = swap.holes(inputs.layout) > 0.5, np.stack([filmed.product for filmed in swap.truth])
-        result, unlearnt = render_frames(dits, inputs), render_frames(floor, inputs)
-        misled = render_frames(dits, replace(inputs, layout=replace(inputs.layout, product=swap.other)))
-        comparisons = ((result, in_hole), (unlearnt, in_hole), (result, on_product), (misled, on_product))
+        misled, placed = (
+            replace(inputs, layout=replace(inputs.layout, product=swap.other)),
+            swap.truly_placed(inputs, recipe),
+        )
+        in_hole, in_true_hole = (swap.holes(one.layout) > 0.5 for one in (inputs, placed))
+        result, on_product = render_frames(dits, inputs), np.stack([filmed.product for filmed in swap.truth])
+        comparisons = (
+            (result, in_hole),
+            (render_frames(draft, inputs), in_hole),
+            (render_frames(no_dits, inputs), in_hole),
+            (result, on_product),
+            (render_frames(dits, misled), on_product),
+            (render_frames(dits, placed), in_true_hole),
+            (render_frames(on_grey, placed), in_true_hole),
+        )
         figures.append([psnr(video, truth, where) for video, where in comparisons])
     return SwapScores(swaps, frames, *map(fmean, zip(*figures, strict=True)))

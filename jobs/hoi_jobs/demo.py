@@ -73,7 +73,8 @@ def demo(out: UPath, recipe: Recipe, clips: int, cache: UPath) -> UPath:
     families = [family_of(recipe, stage) for stage in STAGES]
     parameters = {str(one.stage): one.build_empty(one.config()).num_parameters() for one in families}
     write_html(out / "index.html", "demo_page.html", folders=list(swaps), scores=scores, parameters=parameters)
-    announce(f"PSNR in the hole: {scores.hole:.1f} dB, against {scores.hole_from_condition:.1f} for the photo on grey")
+    others = f"{scores.hole_from_draft:.1f} for the draft and {scores.hole_without_dits:.1f} without the DiTs"
+    announce(f"PSNR in the hole: {scores.hole:.1f} dB, against {others}")
     announce(f"on the product: {scores.product:.1f} dB, and {scores.product_from_other_photo:.1f} with a wrong photo")
     return out / "index.html"
 

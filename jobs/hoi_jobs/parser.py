@@ -56,7 +56,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     demo = command("demo", "train both DiTs on rendered clips and show their swaps", "small", caches=True)
     demo.add_argument("--out", metavar="DIR", help="default: demo")
-    demo.add_argument("--clips", metavar="N", help="training clips to render (default: 300)")
+    demo.add_argument("--clips", metavar="N", help="training clips to render (default: 200)")
 
     reenact = command("reenact", "put a product in the hand in one video", "the bundle's", caches=True)
     reenact.add_argument("video")

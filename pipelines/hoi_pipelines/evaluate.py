@@ -170,7 +170,8 @@ def _score(executor: Executor, job: Evaluation, scored: list[ScoredCase]) -> dic
     stage = partial(ScoreStage, job.recipe, job.cache, job.out, job.frames)
     recipes = {role: one.recipe if isinstance(one, Renderer) else job.recipe for role, one in job.methods.items()}
     placements = {role: recipe.placement for role, recipe in recipes.items()}
-    items = [ScoreItem(one.case, one.videos, placements) for one in scored]
+    with_hands = any(recipe.uses_hands for recipe in recipes.values())
+    items = [ScoreItem(one.case, one.videos, placements, with_hands) for one in scored]
     results = executor.run(items, partial(on_the_tracking_pool, executor, job.recipe, stage))
     for ((item, error),) in progress(results, len(items), "scoring"):
         one = by_name[item.name]

@@ -15,7 +15,7 @@ from hoi_jobs.resolve import Overrides, open_recipe
 def demo(
     *,
     out: Url = "demo",
-    clips: PositiveInt = 300,
+    clips: PositiveInt = 200,
     recipe: Url | None = None,
     overrides: Overrides = (),
     cache: Url | None = None,

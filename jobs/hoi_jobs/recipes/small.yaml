@@ -1,6 +1,6 @@
 # The full method at about a million parameters a DiT, trained from scratch on a CPU: for the demo and the tests.
 hole:
-  fill: smooth  # its few steps then go to the hand, not to the background
+  fill: smooth  # its few steps then start from nearly the right background
 paste: {photo_within: 40, source_within: 60}
 views:
   window: 9
@@ -27,7 +27,7 @@ keyframe:
   panel: 0.125
   prediction: correction
   training:
-    steps: 1500
+    steps: 900
     batch: 6
     micro_batch: 6
     learning_rate: 0.003
@@ -51,7 +51,7 @@ video:
     freq_dim: 64
   prediction: correction
   training:
-    steps: 1600
+    steps: 1200
     batch: 2
     micro_batch: 2
     learning_rate: 0.003
