@@ -24,6 +24,7 @@ from hoi_core.render.tasks import ChunkTask, WindowTask
 from hoi_core.render.vace import VaceGenerator
 from hoi_core.render.worker import WindowWorker
 from hoi_core.studio.swaps import StudioSwap, inputs_of, render_frames
+from support import recipe_of
 
 
 @pytest.fixture(scope="module")
@@ -156,10 +157,26 @@ def test_any_key_frame_generator_combines_with_any_window_generator(bundle, hub,
 
 
 @pytest.mark.parametrize("number", range(3))
-def test_finishing_restores_the_label_and_the_wall_but_neither_covers_fingers_nor_brings_back_the_old_object(number):
-    swap = StudioSwap(number, 1)
+def test_finishing_keeps_known_hands_and_leaves_no_seam_whatever_the_view_shows(number):
+    swap, wall = StudioSwap(number, 1), (60, 90, 120)
+    (shot,), layout, view = swap.source, swap.inputs(RECIPE).layout, View(0, 0, 384, 288, (128, 96))
+    source = np.where((shot.hand | shot.product)[..., None], shot.frame, np.uint8(wall))
+    result = finish_frame(source, np.full((96, 128, 3), 200, np.uint8), view, layout, 0, RECIPE.paste).astype(int)
+    assert np.abs(result - source)[dilate(shot.hand, -3)].max() <= 1
+    product = layout.product.draw(layout.boxes[0], swap.scene.view)[..., 3] > 0
+    uncovered = shot.product & ~product & ~dilate(shot.hand, 3)
+    assert uncovered.sum() > 50
+    assert np.abs(result - wall)[uncovered].max() <= 2
+
+
+@pytest.mark.parametrize("kind", ["close", "union"])
+@pytest.mark.parametrize("number", range(3))
+def test_finishing_restores_the_label_and_the_wall_but_neither_covers_fingers_nor_brings_back_the_old_object(
+    number, kind
+):
+    swap, recipe = StudioSwap(number, 1), recipe_of("small", f"hole.kind={kind}")
     (source,), (truth,) = swap.source, swap.truth
-    layout = replace(swap.inputs(RECIPE).layout, boxes=swap.scene.boxes(swap.product))
+    layout = swap.truly_placed(swap.inputs(recipe), recipe).layout
     view = View(0, 0, 384, 288, (128, 96))
     plain, fine = (
         finish_frame(source.frame, view.crop(truth.frame), view, layout, 0, way) for way in (Paste(), RECIPE.paste)
