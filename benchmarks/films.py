@@ -28,16 +28,21 @@ def film(seed: int, count: int, width: int, height: int, as_mask: bool) -> Itera
 
 
 def write_clip(folder: Path, shape: tuple[int, int, int], seed: int) -> None:
-    for name, as_mask in (("mask", True), ("video", False)):
+    no_hands = (0 * frame for frame in film(seed, *shape, True))  # given, so that no detector looks for any
+    for name, frames in (
+        ("mask", film(seed, *shape, True)),
+        ("fingers", no_hands),
+        ("video", film(seed, *shape, False)),
+    ):
         if not (path := locate(folder / f"{seed:05}-{name}.mp4")).exists():
-            write_mp4(path, film(seed, *shape, as_mask), Timeline.constant(shape[0], FPS), threads=1)
+            write_mp4(path, frames, Timeline.constant(shape[0], FPS), threads=1)
 
 
 def write_table(folder: Path, clips: int, shape: tuple[int, int, int]) -> Path:
     """`shape` is frames, width, height."""
     with ProcessPoolExecutor() as pool:
         list(pool.map(partial(write_clip, folder, shape), range(clips), chunksize=50))
-    rows = (f"{seed:05},{seed:05}-video.mp4,{seed:05}-mask.mp4" for seed in range(clips))
+    rows = (f"{seed:05},{seed:05}-video.mp4,{seed:05}-mask.mp4,{seed:05}-fingers.mp4" for seed in range(clips))
     table = folder / f"{clips}.csv"
-    table.write_text("\n".join(["id,video,mask", *rows]))
+    table.write_text("\n".join(["id,video,mask,fingers", *rows]))
     return table

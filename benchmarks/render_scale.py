@@ -32,7 +32,7 @@ def length(folder: Path, bundle: str) -> None:
             table, out = write_table(folder / f"long-{seconds}", 1, (seconds * FPS, 480, 272)), folder / "out"
             shutil.rmtree(out, ignore_errors=True)
             (row,) = list_videos(locate(table))
-            one = [row.video, photo, "--mask", row.mask, "--out", out / "result.mp4"]
+            one = [row.video, photo, "--mask", row.mask, "--fingers", row.fingers, "--out", out / "result.mp4"]
             given = one if command == "reenact" else [table, photo, "--out", out]
             costs.append(cost := hoi(command, *given, "--model", bundle, "--cache", out / "cache"))
             print(f"{command}, {seconds} s of 480x272:", "{:.0f} s, {:.2f} GiB, {:.2f} in one process".format(*cost))
@@ -44,7 +44,7 @@ def plan(folder: Path, bundle: str) -> None:
     table, photos, cache = write_table(folder / "minutes", 20, (60 * FPS, 160, 96)), folder / "photos", folder / "cache"
     inputs = InputPreparer(Tracking(), locate(cache), "cpu")
     for row in list_videos(locate(table)):
-        inputs.prepare_video(row, inputs.keys_of_video(row, with_hands=False), locate(folder / "candidates.png"))
+        inputs.prepare_video(row, inputs.keys_of_video(row, with_hands=True), locate(folder / "candidates.png"))
     photos.mkdir(exist_ok=True)
     for number in range(500):
         if not (path := photos / f"{number:03}.png").exists():

@@ -9,6 +9,7 @@ import argparse
 from functools import cache, partial
 
 from hoi_core.inputs.preparer import InputPreparer
+from hoi_core.layout.hole import Keep
 from hoi_core.layout.placement import plan_swap
 from hoi_core.models.families import family_of
 from hoi_core.models.flops import count_flops
@@ -31,11 +32,13 @@ def ratios(videos, products, folder, settings):
     for row in products:
         inputs.prepare_product(row, inputs.keys_of_product(row))
     for video in videos:
-        inputs.prepare_video(video, keys := inputs.keys_of_video(video, False), folder / "candidates.png")
+        inputs.prepare_video(video, keys := inputs.keys_of_video(video, recipe.uses_hands), folder / "candidates.png")
         summary, cells = inputs.cache.summary(keys), []
         for row in products:
             product = inputs.cache.product(inputs.keys_of_product(row))
-            layout = plan_swap(summary.boxes(recipe.placement), product, summary.shape, recipe)
+            layout = plan_swap(
+                summary.boxes(recipe.placement), product, summary.shape, recipe, keep=Keep(summary.faces)
+            )
             view = windows_of(layout.appearances[0][: recipe.views.window], layout.holes, recipe.views)[-1].view
             density = min(summary.shape[:2]) / view.pixel[0]
             cell = f"{flops(whole_frame(summary.shape)) / flops(view.size):.1f} ({view.size[0]}x{view.size[1]}"
