@@ -39,7 +39,7 @@ def our_denoiser(stock, family, config, prompts):
     transformer.load_state_dict(stock.state_dict(), assign=True)
     accelerate_sampling(transformer.to(DEVICE).eval(), family, DEVICE)
     denoiser = Denoiser(family, transformer, prompts, dtype)
-    denoiser.attention = attention_for(family, DEVICE, dtype)
+    denoiser.attention = attention_for(family.recipe.rendering, DEVICE, dtype)
     return denoiser
 
 

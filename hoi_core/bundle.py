@@ -168,4 +168,5 @@ def load_denoiser(family: Family, folder: Path, device: torch.device) -> Denoise
             parameter.data = parameter.data.clone()
     accelerate_sampling(transformer, family, device)
     prompts = {name: tensor.to(device) for name, tensor in load((folder / PROMPTS).read_bytes()).items()}
-    return Denoiser(family, transformer, prompts, dtype, attention_for(family, device, dtype))
+    attention = attention_for(family.recipe.rendering, device, dtype, has_text=bool(family.settings.base))
+    return Denoiser(family, transformer, prompts, dtype, attention)

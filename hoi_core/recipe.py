@@ -220,6 +220,49 @@ class Vace(Section):
     guidance: Annotated[float, Field(ge=1)] = 5
 
 
+class PublishedFile(Base):
+    """One file of a hub's repository, or of a folder."""
+
+    file: str
+
+
+class PretrainedKeyframe(Section):
+    base: Base = Base(model="black-forest-labs/FLUX.2-klein-4B", licence="Apache-2.0")
+    prompt: str = (
+        "Turn the first picture into a real photograph. The person holds the product of the second picture, "
+        "exactly where it is and at the same size, with the same shape, colours and printed text. "
+        "The fingers grip it naturally, its light and shadows match the room, and the blurred patches around it "
+        "show the sharp clothes and background. Change nothing else. It is {product}."
+    )
+    side: Annotated[Side, Field(le=1024)] = 1024
+    steps: PositiveInt = 4
+    strength: Annotated[float, Field(gt=0, le=1)] = 1
+    seeds: PositiveInt = 4
+    judge: str = "facebook/dinov2-small"
+
+
+class PretrainedVideo(Vace):
+    """`steps`, `shift` and `guidance` hold only without distillation."""
+
+    base: Base = Base(model="Wan-AI/Wan2.1-VACE-14B-diffusers", licence="Apache-2.0")
+    prompt: str = (
+        "A person shows a product to the camera, with natural hands. The product is rigid, and its label stays sharp "
+        "and unchanged. It is {product}."
+    )
+    distilled: bool = True
+    lora: PublishedFile = PublishedFile(
+        model="lightx2v/Wan2.1-Distill-Loras",
+        file="wan2.1_t2v_14b_lora_rank64_lightx2v_4step.safetensors",
+        licence="Apache-2.0",
+    )
+    paste: Share = 0
+
+
+class Pretrained(Section):
+    keyframe: Annotated[PretrainedKeyframe, Affects.PRETRAINED_KEYFRAME_PIXELS] = PretrainedKeyframe()
+    video: Annotated[PretrainedVideo, Affects.PRETRAINED_VIDEO_PIXELS] = PretrainedVideo()
+
+
 class Judges(Section):
     """The networks behind the metrics. Without one, its metrics are reported as missing."""
 
@@ -297,6 +340,7 @@ class Recipe(Section):
     views: Annotated[Views, Affects.LATENTS | Affects.WINDOW_PIXELS]
     fusion: Annotated[bool, Affects.VIDEO_LATENTS | Affects.LAYOUT | Affects.DIT_PIXELS] = True
     use_keyframe: Annotated[bool, Affects.VIDEO_LATENTS | Affects.LAYOUT | Affects.DIT_PIXELS] = True
+    pretrained_keyframes: Annotated[bool, Affects.DIT_PIXELS] = False
     colour_anchor: Annotated[bool, Affects.WINDOW_PIXELS] = True
     paste: Annotated[Paste, Affects.WINDOW_PIXELS] = Paste()
     clips: Annotated[Clips, Affects.CLIPS] = Clips()
@@ -304,6 +348,7 @@ class Recipe(Section):
     keyframe: KeyframeDit
     video: Dit
     vace: Annotated[Vace, Affects.VACE_PIXELS] = Vace()
+    pretrained: Pretrained = Pretrained()
     judges: Annotated[Judges, Affects.NOTHING] = Judges()
     preparation: Annotated[Preparation, Affects.ACTORS] = Preparation()
     cluster: Annotated[Cluster, Affects.NOTHING] = Cluster()
@@ -363,7 +408,9 @@ def build_recipe(
     if stored:
         fields = Recipe.with_legacy(fields, stored)
     try:
-        return Recipe.model_validate(_merge({"vace": Vace().model_dump()}, fields))
+        return Recipe.model_validate(
+            _merge({"vace": Vace().model_dump(), "pretrained": Pretrained().model_dump()}, fields)
+        )
     except ValidationError as error:
         raise InputError(f"recipe: {explain(error)}") from error
 

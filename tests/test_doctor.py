@@ -12,6 +12,7 @@ from hoi_core.store import locate
 from hoi_pipelines.cluster import shared_paths
 from nodes import free_port, local_cluster
 from support import QUICK, as_flags, hoi, prepare_here, recipe_of
+from tiny_hub import pretrained_on
 
 GATED = "black-forest-labs/FLUX.1-Fill-dev"
 
@@ -82,6 +83,17 @@ def test_a_laptop_passes(hub_settings, monkeypatch):
     finished = hoi("doctor")
     assert {line.split()[0] for line in finished.stdout.splitlines()} == {"ok"}
     assert finished.stderr == ""
+
+
+@pytest.mark.full
+def test_a_model_is_tried_on_a_ray_worker_and_needs_no_room_to_train(hub_settings, hub, folder, monkeypatch):
+    for name, value in hub_settings.items():
+        monkeypatch.setenv(name, value)
+    tiny = [*pretrained_on(hub), "views={window: 5, buckets: [[64, 48]]}", "judges.dinov2=null"]
+    finished = hoi("doctor", "--model", "pretrained", "--storage", folder, *as_flags(tiny), "--json", status=1)
+    (failure,) = by_verdict(finished, "fail")  # of the random weights
+    assert "dB against the truth" in failure
+    assert len([*folder.glob("doctor/*/swap.mp4")]) == 1
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,7 @@ def test_no_default_of_version_one_has_changed_without_keeping_its_legacy_value(
         name: marker.value if (marker := marker_of(field, Legacy)) else field.default
         for name, _, section, field in walk(Recipe)
         if any(name.split(".")[-1] in VERSION_1_FIELDS.get(cls.__name__, "").split() for cls in section.__mro__)
+        and name.split(".")[0] in VERSION_1_FIELDS["Recipe"].split()
         and not field.is_required()
     }
     assert fingerprint(legacy, Vace().base.model) == "4e3aaec4cbca312d0ff9f488"

@@ -159,7 +159,7 @@ def test_a_store_that_keeps_failing_ends_the_evaluation_without_a_verdict(root, 
 
 def test_renderers_are_scored_on_both_tasks_and_render_only_the_frames_that_count(root, bundle, folder):
     flags = ["--model", "draft", "--baseline", bundle, "--products", root / "0" / "photo.png", "--frames", 6]
-    summary = evaluate(root, folder, *flags, *NO_JUDGES)
+    summary = evaluate(root, folder, *flags, "--baseline-set", "hole={kind: union, fill: grey}", *NO_JUDGES)
     assert summary["self", "hole_psnr", "difference"]["low"] > 0
     assert ("cross", "psnr", "model") not in summary and summary["cross", "product_score", "model"]["mean"] > 0.5
     rows = pq.read_table(folder / "scores.parquet").to_pylist()

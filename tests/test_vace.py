@@ -66,5 +66,5 @@ def test_missing_weights_are_an_error_and_no_draft(folder, flags, capsys):
         str(folder / "out.mp4"),
     ]
     assert main(["reenact", *inputs, *flags, "--set", f"vace.base.model={folder}"]) == 2
-    assert "has no transformer/ folder" in capsys.readouterr().err
+    assert "has no tokenizer/ folder" in capsys.readouterr().err
     assert not (folder / "out.mp4").exists()

@@ -3,11 +3,14 @@
 import diffusers
 import torch
 import transformers
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from hoi_core.models.flux import Flux
 from hoi_core.models.wan import Wan
+from hoi_core.recipe import PretrainedVideo
 
+LORA = PretrainedVideo().lora.file
 WORDS = ["<pad>", "<unk>", "a", "person", "holds", "product", "hand", "the", "Blurred", "left", "</s>"]
 T5 = {"vocab_size": len(WORDS), "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
 CLIP = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -22,7 +25,57 @@ def write_hub(root):
         # Small shards, so that the weights are spread over several files as the real ones are.
         (_wan() if "Wan" in name else _flux(published)).save_pretrained(folders[name], max_shard_size="60KB")
     _vace().save_pretrained(folders.setdefault("vace", root / "vace"))
+    _klein().save_pretrained(folders.setdefault("klein", root / "klein"))
+    dino = transformers.Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, patch_size=56)
+    transformers.Dinov2Model(dino).save_pretrained(folders.setdefault("dino", root / "dino"))
+    folders["lora"] = _write_distillation(root / "lora")
     return folders
+
+
+def pretrained_on(hub):
+    """Overrides that put the tiny checkpoints in the place of `pretrained`'s."""
+    return [
+        f"pretrained.keyframe={{base: {{model: {hub['klein']}}}, judge: {hub['dino']}, side: 96, seeds: 2}}",
+        f"pretrained.video={{base: {{model: {hub['vace']}}}, lora: {{model: {hub['lora']}}}}}",
+    ]
+
+
+def _write_distillation(folder):
+    """In the published file's layout: Wan's original names, low-rank terms and dense deltas."""
+    layer = "diffusion_model.blocks.0.self_attn"
+    shapes = {"v.lora_down.weight": (2, 24), "v.lora_up.weight": (24, 2), "v.diff_b": (24,), "norm_q.diff": (24,)}
+    folder.mkdir()
+    save_file({f"{layer}.{name}": torch.randn(shape) for name, shape in shapes.items()}, folder / LORA)
+    return folder
+
+
+def _klein():
+    tokenizer = _tokenizer(512)
+    tokenizer.chat_template = "left {{ messages[0].content }}{{ ' the' if add_generation_prompt }}"
+    tokenizer.chat_template += "{{ ' hand' if enable_thinking is false }}"
+    sizes = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+        "head_dim": 4,
+    }
+    qwen = transformers.Qwen3Config(vocab_size=len(WORDS), num_hidden_layers=28, tie_word_embeddings=True, **sizes)
+    vae = diffusers.AutoencoderKLFlux2(block_out_channels=[4] * 4, norm_num_groups=2, layers_per_block=1)
+    vae.bn.running_mean.normal_(0, 0.2), vae.bn.running_var.uniform_(0.5, 2)
+    transformer = diffusers.Flux2Transformer2DModel(
+        num_layers=1,
+        num_single_layers=1,
+        num_attention_heads=2,
+        attention_head_dim=16,
+        axes_dims_rope=(4, 4, 4, 4),
+        joint_attention_dim=24,
+        timestep_guidance_channels=16,
+        guidance_embeds=False,
+    )
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=2.02, use_dynamic_shifting=True)
+    text_encoder = transformers.Qwen3ForCausalLM(qwen)
+    return diffusers.Flux2KleinInpaintPipeline(scheduler, vae, text_encoder, tokenizer, transformer, is_distilled=True)
 
 
 def _tokenizer(length):

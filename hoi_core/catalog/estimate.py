@@ -31,18 +31,20 @@ STATES = ("new", "changed", "stale", "current", "removed", "unusable")
 
 
 class SwapCost:
-    def __init__(self, renderer: Renderer) -> None:
+    def __init__(self, renderer: Renderer, keyframes_only: bool = False) -> None:
         self._recipe, self._has_keyframes = renderer.recipe, bool(renderer.keyframes)
-        self._tokens, self._curves = {}, {}
+        self._keyframes_only, self._tokens, self._curves = keyframes_only, {}, {}
         for stage, generator in renderer.diffusion.items():
-            self._tokens[stage] = {bucket: generator.tokens(bucket) for bucket in self._recipe.views.buckets}
-            self._curves[stage] = np.polyfit([*map(generator.tokens, TRACED)], [*map(generator.flops, TRACED)], 2)
+            if not (keyframes_only and self._has_keyframes and stage == "video"):
+                self._tokens[stage] = {bucket: generator.tokens(bucket) for bucket in self._recipe.views.buckets}
+                traced = {generator.tokens(bucket): bucket for bucket in TRACED}  # one, if its size is its own
+                self._curves[stage] = np.polyfit([*traced], [*map(generator.flops, traced.values())], len(traced) - 1)
 
     def of_swap(self, summary: TrackSummary, aspect: float, adjustment: Adjustment) -> float:
         boxes, views, total = summary.boxes(self._recipe.placement), self._recipe.views, 0.0
         placed = place(boxes, summary.faces, aspect, self._recipe, adjustment)
         bounds = plan_holes(boxes.cover, placed, summary.shape, self._recipe.hole).bounds
-        for frames in boxes.appearances:
+        for frames in boxes.appearances[: 1 if self._keyframes_only else None]:
             windows = chain_windows(frames, views.window)
             total += self._of_windows(windows, plan_buckets(bounds, windows, summary.shape, views).tolist())
         return total
@@ -55,6 +57,8 @@ class SwapCost:
 
     def _of_windows(self, windows: list[range], buckets: list[list[int]]) -> float:
         total = 0.0
+        if self._keyframes_only:
+            windows, buckets = windows[:1], buckets[:1]
         if "keyframe" in self._curves:
             total += float(np.polyval(self._curves["keyframe"], self._tokens["keyframe"][buckets[0][0], buckets[0][1]]))
         if "video" in self._curves and (len(windows[0]) > 1 or not self._has_keyframes):
@@ -104,7 +108,7 @@ class CatalogEstimate:
 
     @cached_property
     def _flops(self) -> SwapCost:
-        return SwapCost(self._plan.renderer)
+        return SwapCost(self._plan.renderer, self._plan.keyframes_only)
 
     def _flops_of_shape(self, video_id: str, aspect: float, adjustment: Adjustment) -> float:
         found = self._summary(video_id)
@@ -168,7 +172,8 @@ def _described(request: Request, plan: CatalogPlan, estimate: CatalogEstimate, c
         yield f"this run would draft {len(chosen):,} pairs, which takes 0 GPU hours besides tracking"
     else:
         hours = in_words(estimate.hours(chosen))
-        yield f"this run would render {len(chosen):,} pairs in {hours}, {estimate.assumption}"
+        what = "key frames" if request.keyframes_only else "pairs"
+        yield f"this run would render {len(chosen):,} {what} in {hours}, {estimate.assumption}"
     if len(chosen) < len(everything := plan.due()):
         yield f"all {len(everything):,} that are due would take {in_words(estimate.hours(everything))}"
     if not request.refresh and (stale := [entry for entry in plan.entries.values() if entry.state == "stale"]):

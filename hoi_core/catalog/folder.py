@@ -1,11 +1,13 @@
 """A catalog's folder: the results, and under `_catalog` the record of how each was made."""
 
+import hashlib
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from pydantic import BaseModel
 from upath import UPath
@@ -13,10 +15,12 @@ from upath import UPath
 from hoi_core.errors import InputError
 from hoi_core.listing import MAX_REQUESTS, files_under, remove_folder, remove_partial_files, sizes_under
 from hoi_core.render.chunks import Outcome
-from hoi_core.store import exists, info_of, read_json, remove_file, write_json
+from hoi_core.store import atomic_write, content_digest, exists, info_of, read_json, remove_file, write_json
 from hoi_core.tables.pairs import STATE
 
 VERSION = 1
+KEYFRAME = ".keyframe.png"
+Stored = TypeVar("Stored")
 
 
 class Provenance(BaseModel):
@@ -31,7 +35,17 @@ class Provenance(BaseModel):
     model: str
     model_digest: str
     fingers_hash: str | None = None  # of the hands' masks, if they were given and used
+    description_hash: str | None = None  # of the product's description, if it was used
     flops: float = 0  # as estimated, so that later estimates can go by measured time
+
+    def state(self, wanted: "Provenance") -> Literal["changed", "stale", "current"]:
+        """Inputs that only some renderers use count only while the renderer is the same."""
+        if self.inputs_hash != wanted.inputs_hash:
+            return "changed"
+        if self.model_digest != wanted.model_digest:
+            return "stale"
+        is_same = (self.fingers_hash, self.description_hash) == (wanted.fingers_hash, wanted.description_hash)
+        return "current" if is_same else "changed"
 
 
 class Record(BaseModel):
@@ -48,11 +62,16 @@ class Record(BaseModel):
 
     def state(self, wanted: Provenance, size: int) -> Literal["changed", "stale", "current"]:
         """Compares the result with the `wanted` one. `size` is that of the file in its place."""
-        if self.origin.inputs_hash != wanted.inputs_hash or self.outcome.size != size or size == self.replaces:
-            return "changed"
-        if self.origin.model_digest != wanted.model_digest:
-            return "stale"
-        return "current" if self.origin.fingers_hash == wanted.fingers_hash else "changed"
+        return "changed" if self.outcome.size != size or size == self.replaces else self.origin.state(wanted)
+
+
+class KeyframeRecord(BaseModel):
+    """The provenance of a key frame's picture, written just before it appears."""
+
+    origin: Provenance
+    sha256: str
+    replaces: str | None = None  # that of our earlier picture, which is there until this one has taken its place
+    is_written: bool = False
 
 
 class Failure(BaseModel):
@@ -76,6 +95,9 @@ class Folder:
 
     def preview(self, name: str) -> UPath:
         return self.state / "previews" / f"{name}.jpg"
+
+    def keyframe(self, name: str) -> UPath:
+        return self.root / f"{name}{KEYFRAME}"
 
     def work(self, name: str) -> UPath:
         return self.state / "work" / name
@@ -107,9 +129,36 @@ class Folder:
         return f"{self.result(name)} exists, and this catalog has no record of making it: move it away"
 
     def records(self) -> dict[str, Record]:
-        names = [name.removesuffix(".json") for name in files_under(self.state / "records") if name.endswith(".json")]
+        return self._read_all("records", self.record)
+
+    def keyframe_records(self) -> dict[str, KeyframeRecord]:
+        """Those of the key frames whose pictures are there, retouched or not."""
+        records = self._read_all("keyframes", self._keyframe_record)
+        pictures = set(files_under(self.root, 2)) if records else set()
+        return {name: one for name, one in records.items() if one.is_written and f"{name}{KEYFRAME}" in pictures}
+
+    def save_keyframe(self, name: str, origin: Provenance, png: bytes) -> KeyframeRecord:
+        """Stores a key frame's picture. Raises if a file in its place is not ours, or has been retouched."""
+        path, record_path = self.keyframe(name), self.state / "keyframes" / f"{name}.json"
+        if found := content_digest(path) if exists(path) else None:
+            earlier = self._keyframe_record(name) if exists(record_path) else None
+            if not (earlier and found in (earlier.sha256, earlier.replaces)):
+                raise InputError(f"{path} is not the picture that this catalog made, so it stays: move it away")
+        record = KeyframeRecord(origin=origin, sha256=hashlib.sha256(png).hexdigest(), replaces=found)
+        write_json(record_path, {"version": VERSION, **record.model_dump()})
+        with atomic_write(path) as partial:
+            partial.write_bytes(png)
+        record.is_written = True
+        write_json(record_path, {"version": VERSION, **record.model_dump()})
+        return record
+
+    def _keyframe_record(self, name: str) -> KeyframeRecord:
+        return KeyframeRecord(**read_json(self.state / "keyframes" / f"{name}.json", "catalog record", VERSION))
+
+    def _read_all(self, kind: str, read: Callable[[str], Stored]) -> dict[str, Stored]:
+        names = [name.removesuffix(".json") for name in files_under(self.state / kind) if name.endswith(".json")]
         with ThreadPoolExecutor(1 if isinstance(self.root, Path) else MAX_REQUESTS) as pool:
-            return dict(zip(names, pool.map(self.record, names), strict=True))
+            return dict(zip(names, pool.map(read, names), strict=True))
 
     def save_record(self, name: str, record: Record) -> None:
         write_json(self.record_path(name), {"version": VERSION, **record.model_dump(mode="json")})

@@ -7,7 +7,7 @@ from urllib.parse import quote
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hoi_core.catalog.folder import Provenance, Record
+from hoi_core.catalog.folder import KEYFRAME, Provenance, Record
 from hoi_core.catalog.plan import CatalogPlan, Entry
 from hoi_core.metrics.scores import FAULTS, HIGHER_IS_WORSE
 from hoi_core.reports.pages import encodable, write_html
@@ -16,7 +16,7 @@ from hoi_core.tables.pairs import RESULTS, REVIEW, STATE, Pair
 
 CHECKS = ("product_score", "fidelity", *HIGHER_IS_WORSE)
 COLUMNS = {
-    **dict.fromkeys(("video_id", "product_id", "status", "reason", "output", "flags"), pa.string()),
+    **dict.fromkeys(("video_id", "product_id", "status", "reason", "output", "keyframe", "flags"), pa.string()),
     **dict.fromkeys(("risk", *CHECKS, "edited_share", "worst_at", "seconds", "gpu_seconds"), pa.float64()),
     **dict.fromkeys(("dropouts", "frames", "seed"), pa.int64()),
     "finished_at": pa.timestamp("ms", "UTC"),
@@ -50,11 +50,12 @@ def _row(entry: Entry) -> dict[str, Any]:
         return _of_record(pair.name, record) | {"status": "stale" if is_stale else "done", "reason": reason}
     reason = (entry.reason or "not rendered yet") + ("; an earlier result is still in its place" if record else "")
     known = _of_origin(entry.origin) if entry.origin else {"video_id": pair.video.id, "product_id": pair.product.id}
+    known |= {"keyframe": f"{pair.name}{KEYFRAME}"} if entry.has_keyframe else {}
     return known | {"status": "failed" if entry.reason else "pending", "reason": reason}
 
 
 def _of_origin(origin: Provenance) -> dict[str, Any]:
-    return origin.model_dump(exclude={"flops", "fingers_hash"})
+    return origin.model_dump(exclude={"flops", "fingers_hash", "description_hash"})
 
 
 def _of_record(name: str, record: Record) -> dict[str, Any]:
@@ -70,7 +71,7 @@ def _passed_through(pairs: list[Pair]) -> dict[str, list[str | None]]:
     """The tables' other columns. A name that is taken twice gets its table's before it, as in `product.name`."""
     tables = {
         "video": [p.video.extra | p.video.model_dump(include={"group", "split"}, exclude_none=True) for p in pairs],
-        "product": [pair.product.extra for pair in pairs],
+        "product": [p.product.extra | p.product.model_dump(include={"description"}, exclude_none=True) for p in pairs],
         "pair": [pair.extra for pair in pairs],
     }
     names = {table: dict.fromkeys(name for row in rows for name in row) for table, rows in tables.items()}
@@ -93,6 +94,7 @@ def _write_page(plan: CatalogPlan, rows: list[dict[str, Any]]) -> None:
             if (cell := row.get(name)) is not None
         }
         | ({"path": quote(row["output"].removesuffix(".mp4"))} if "output" in row else {})
+        | ({"keyframe": quote(row["keyframe"])} if "keyframe" in row else {})
         for row in sorted(rows, key=rank)
     ]
     counts = Counter(row["status"] for row in rows)

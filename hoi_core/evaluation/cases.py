@@ -22,7 +22,7 @@ STATE = "_evaluation"
 class TruePair(PairRow):
     """A pair whose right answer may be known."""
 
-    paths = ("truth", "truth_mask", "truth_hand")
+    paths = ("keyframe", "truth", "truth_mask", "truth_hand")
 
     truth: str | None = None  # the video
     truth_mask: str | None = None  # the product in it

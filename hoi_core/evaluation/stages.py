@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from importlib.metadata import version
+from itertools import islice
 
 import numpy as np
+from PIL import Image
 from upath import UPath
 
 from hoi_core.dataset.signatures import frame_signature
@@ -128,3 +130,14 @@ class ScoreStage:
         warnings = tuple(f"{case.pair.video.label}: {line}" for line in inputs.cache.warnings(video))
         warnings += tuple(f"{case.pair.product.label}: {line}" for line in inputs.cache.warnings(product))
         yield replace(item, cards=cards, errors=errors, missing=extractors.missing, comparison=shown, warnings=warnings)
+
+
+def write_true_keyframe(case: Case, inputs: InputPreparer, recipe: Recipe, frames: int | None, out: UPath) -> UPath:
+    """Stores the truth's picture of the first frame that shows the object. The case's inputs must be in the cache."""
+    video = inputs.keys_of_video(case.pair.video, recipe.uses_hands, frames)
+    sample = EvalSample(case, video, inputs.keys_of_product(case.pair.product), recipe, inputs.cache.root)
+    assert sample.truth
+    frame = next(islice(sample.frames(sample.truth), sample.boxes.appearances[0].start, None))
+    with atomic_write(path := out / STATE / "keyframes" / f"{case.name}.png") as file:
+        Image.fromarray(frame).save(file, "PNG", compress_level=1)
+    return path

@@ -86,9 +86,9 @@ def full_size(image: Image.Image) -> tuple[int, int]:
     return image.info.get("full_size", image.size)
 
 
-def read_photo(path: UPath) -> Image.Image:
+def read_photo(path: UPath, what: str = "product photo") -> Image.Image:
     """An upright 8-bit sRGB image with alpha, opaque if the file has none."""
-    return read_reduced(path, "product photo", partial(_to_srgb, f"product photo {path}"))
+    return read_reduced(path, what, partial(_to_srgb, f"{what} {path}"))
 
 
 def _to_srgb(name: str, image: Image.Image) -> Image.Image:

@@ -77,14 +77,11 @@ class Checker:
     @cached_property
     def photo(self) -> Array:
         assert self._dino
-        return _embed(self._dino, _on_grey(self._layout.product))
+        return embed_photo(self._dino, self._layout.product)
 
     def embed(self, index: int, result: Frame) -> None:
-        """Embeds the whole square around the product: masked by the photo's outline, anything would have its shape."""
         if self._dino:
-            box = self._layout.boxes[index]
-            pixel = CLOSE_UP * max(box[2:4]) / extractors.SIDE
-            self._embeddings.append(_embed(self._dino, _crop_square(result, box, pixel, extractors.SIDE)))
+            self._embeddings.append(embed_close_up(self._dino, result, self._layout.boxes[index]))
 
     def update(self, index: int, source: Frame, result: Frame) -> None:
         if index in self._starts:
@@ -126,11 +123,25 @@ class Checker:
         self._previous = source, result
 
 
-def _on_grey(product: Product) -> Frame:
+def embed_close_up(dino: extractors.Dino, frame: Frame, box: Boxes) -> Array:
+    """(D,) of the whole square around the product: masked by the photo's outline, anything would have its shape."""
+    return _embed(dino, _crop_square(frame, box, CLOSE_UP * max(box[2:4]) / extractors.SIDE, extractors.SIDE))
+
+
+def embed_photo(dino: extractors.Dino, product: Product) -> Array:
+    """(D,) of the cut-out on grey, framed like a close-up."""
     fitted = ImageOps.contain(product.image, (round(extractors.SIDE / CLOSE_UP),) * 2)
     canvas = Image.new("RGB", (extractors.SIDE, extractors.SIDE), "grey")
     canvas.paste(fitted, ((canvas.width - fitted.width) // 2, (canvas.height - fitted.height) // 2), fitted)
-    return np.asarray(canvas)
+    return _embed(dino, np.asarray(canvas))
+
+
+def changed_outside(layout: Layout, index: int, source: Frame, result: Frame) -> float:
+    """The share of the frame that differs from the source outside the hole, where the next frame will not."""
+    height, width = source.shape[:2]
+    whole = View(0, 0, width, height, (4 * SIDE, 4 * SIDE))
+    differs = _delta_e(_lab(whole.crop(source)), _lab(whole.crop(result))) > SAME_COLOUR / 2
+    return float((differs & (layout.holes.weights(index, whole) == 0)).mean())
 
 
 def _embed(dino: extractors.Dino, image: Frame) -> Array:

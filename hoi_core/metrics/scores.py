@@ -13,14 +13,16 @@ DROPOUT_SECONDS = 0.5
 MIN_PRODUCT, MIN_FIDELITY, MIN_EDITED = 0.5, 0.3, 0.5
 MAX_LEFTOVER, MAX_FLICKER, MAX_FROZEN = 0.05, 2.0, 0.2
 MAX_HAND_GAP, MAX_MOUTH_COVERED, MAX_SIZE_CHANGE, MAX_HIDDEN = 0.08, 0.25, 1.2, 0.6
+MAX_KEYFRAME_JUMP = 0.01
 LAYOUT_CHECKS = ("hand_gap", "mouth_covered", "size_change", "hidden")
-HIGHER_IS_WORSE = ("leftover", "flicker", "frozen", *LAYOUT_CHECKS, "cutout_doubt")
+HIGHER_IS_WORSE = ("leftover", "flicker", "frozen", *LAYOUT_CHECKS, "cutout_doubt", "keyframe_jump")
 FAULTS = {  # flags in a reviewer's words
-    "not_held": "is not in a hand",
-    "mouth": "covers the mouth",
-    "size": "changes size",
-    "hidden": "is mostly hidden",
-    "cutout": "may be badly cut out",
+    "not_held": "the product is not in a hand",
+    "mouth": "the product covers the mouth",
+    "size": "the product changes size",
+    "hidden": "the product is mostly hidden",
+    "cutout": "the product may be badly cut out",
+    "keyframe": "the key frame differs from the video away from the product, so the picture jumps",
 }
 
 
@@ -38,6 +40,7 @@ class Scores(BaseModel):
     size_change: float | None = None  # its largest size over its smallest, beyond what distance explains
     hidden: float | None = None  # the share of the product that is behind a hand or outside the frame
     cutout_doubt: float | None = None  # `Product.doubt`
+    keyframe_jump: float | None = None  # the share of a given key frame that differs from the source outside the hole
 
     @classmethod
     def worst(cls, many: list["Scores"], edited: float, dropouts: int) -> "Scores":
@@ -65,6 +68,7 @@ class Scores(BaseModel):
             "size": math.log(self.size_change or 1, MAX_SIZE_CHANGE),
             "hidden": (self.hidden or 0) / MAX_HIDDEN,
             "cutout": self.cutout_doubt or 0,
+            "keyframe": (self.keyframe_jump or 0) / MAX_KEYFRAME_JUMP,
         }
 
     @property

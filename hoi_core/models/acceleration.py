@@ -12,13 +12,18 @@ import torch
 from hoi_core.errors import ModelError
 from hoi_core.models.family import Family
 from hoi_core.models.lora_merge import merge_lora
-from hoi_core.recipe import Cluster
+from hoi_core.recipe import Cluster, Rendering
 
 HOPPER, FP8_HARDWARE = (9, 0), (8, 9)
 
 
 def compute_dtype(cluster: Cluster) -> torch.dtype:
     return torch.bfloat16 if cluster.precision == "bf16" else torch.float32
+
+
+def published_dtype(device: torch.device) -> torch.dtype:
+    """The precision in which published weights run as they are."""
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
 
 
 def accelerate_sampling(transformer: Any, family: Family, device: torch.device) -> None:
@@ -43,14 +48,13 @@ def accelerate_sampling(transformer: Any, family: Family, device: torch.device) 
         transformer.compile_repeated_blocks()
 
 
-def attention_for(family: Family, device: torch.device, dtype: torch.dtype) -> str:
+def attention_for(rendering: Rendering, device: torch.device, dtype: torch.dtype, has_text: bool = True) -> str:
     """Picks diffusers' attention backend: the recipe's, else the fastest exact one that is installed."""
     from diffusers.models.attention_dispatch import attention_backend
 
-    model, rendering = family.settings, family.recipe.rendering
     name = rendering.attention or "native"
     is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == HOPPER
-    if not rendering.attention and is_hopper and dtype == torch.bfloat16 and model.base:  # cuDNN refuses one text token
+    if not rendering.attention and is_hopper and dtype == torch.bfloat16 and has_text:  # cuDNN refuses one text token
         name = "_flash_3" if find_spec("flash_attn_interface") and rendering.ulysses == 1 else "_native_cudnn"
     try:
         with attention_backend(name):

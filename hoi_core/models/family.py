@@ -3,7 +3,7 @@
 import inspect
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar, TypeAlias
@@ -143,7 +143,7 @@ class Family(ABC):
         return vae
 
 
-def tokenize(prompts: tuple[str, str], folder: Path, length: int) -> Any:
+def tokenize(prompts: Sequence[str], folder: Path, length: int) -> Any:
     from transformers import AutoTokenizer
 
     texts, tokenizer = [" ".join(text.split()) for text in prompts], AutoTokenizer.from_pretrained(folder)

@@ -9,31 +9,75 @@ from typing import Any, NamedTuple
 
 import torch
 from huggingface_hub import constants, errors, get_hf_file_metadata, get_token, hf_hub_url, try_to_load_from_cache
+from upath import UPath
 
 from hoi_core.errors import InputError, ModelError, reason_of
-from hoi_core.recipe import Base
-from hoi_core.store import locate, require_folder
+from hoi_core.listing import files_under, sampled_digest
+from hoi_core.recipe import Base, PublishedFile
+from hoi_core.store import fingerprint, locate, require_folder
 
-SAFE_FILES = ("*.json", "*.safetensors", "*.txt", "*.model")  # everything but pickled weights
+SAFE_FILES = ("*.json", "*.safetensors", "*.txt", "*.model", "*.jinja")  # everything but pickled weights
+WEIGHTS_AND_SETTINGS = (".safetensors", ".safetensors.index.json", "config.json")
+PINNED = {  # the revisions that are taken unless a recipe names another
+    "black-forest-labs/FLUX.2-klein-4B": "e7b7dc27f91deacad38e78976d1f2b499d76a294",
+    "Wan-AI/Wan2.1-VACE-14B-diffusers": "db79b90c60bbb45ceec9e41b9d5a4df934538ac4",
+    "lightx2v/Wan2.1-Distill-Loras": "27ae38da91014b947dd39cc3fa78b97cd7b386dd",
+}
 LOAD_LOCK = threading.Lock()  # transformers patches torch while it loads a model, and a service tracks in threads
+
+
+def revision_of(base: Base) -> str | None:
+    return base.revision or PINNED.get(base.model)
 
 
 def fetch(base: Base, *parts: str, files: tuple[str, ...] = SAFE_FILES) -> Path:
     """A local folder with `parts` (such as "vae") of `base`, which is a folder or a hub id."""
-    folder = Path(base.model).expanduser()
-    if not folder.is_dir():
-        from huggingface_hub import snapshot_download
-
-        try:
-            patterns = [f"{part}/{pattern}" for part in parts for pattern in files]
-            folder = Path(snapshot_download(base.model, revision=base.revision, allow_patterns=patterns))
-        except (OSError, ValueError) as error:
-            reason = str(error).strip().splitlines()[0]
-            raise ModelError(f"base model {base.model} is no folder, and the hub did not give it: {reason}") from error
+    folder = _snapshot(base, [f"{part}/{pattern}" for part in parts for pattern in files])
     for part in parts:
         if not (folder / part).is_dir():
             raise ModelError(f"base model {base.model} has no {part}/ folder")
     return folder
+
+
+def fetch_as(base: Base, identity: str, *parts: str) -> Path:
+    """Like `fetch`, but raises unless `base` still has the `weights_identity` that the job began with."""
+    folder = fetch(base, *parts)
+    if weights_identity(base) != identity:
+        raise ModelError(f"base model {base.model} has changed since this job began: put it back, or start again")
+    return folder
+
+
+def fetch_file(wanted: PublishedFile) -> Path:
+    if not (path := _snapshot(wanted, [wanted.file]) / wanted.file).is_file():
+        raise ModelError(f"{wanted.model} has no file {wanted.file}")
+    return path
+
+
+def _snapshot(base: Base, patterns: list[str]) -> Path:
+    if (folder := Path(base.model).expanduser()).is_dir():
+        return folder
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(base.model, revision=revision_of(base), allow_patterns=patterns))
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise ModelError(f"base model {base.model} is no folder, and the hub did not give it: {reason}") from error
+
+
+def weights_identity(base: Base) -> str:
+    """A hash of a folder's weights, or of a hub id with its revision. Nothing is downloaded."""
+    if not (folder := Path(base.model).expanduser()).is_dir():
+        return fingerprint(base.model, revision_of(base))
+    if isinstance(base, PublishedFile):
+        return sampled_digest(locate(fetch_file(base)))
+    return folder_digest(locate(folder), depth=2)
+
+
+def folder_digest(folder: UPath, depth: int = 1) -> str:
+    """Hashes a model's folder. Large files are sampled, since every worker does this at every start."""
+    names = [name for name in files_under(folder, depth) if name.endswith(WEIGHTS_AND_SETTINGS) and name[0] != "."]
+    return fingerprint({name: sampled_digest(folder / name) for name in names})
 
 
 def quiet(library: Any) -> None:

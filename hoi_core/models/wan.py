@@ -1,5 +1,6 @@
 """Wan 2.1 in its image-to-video layout: the video DiT, its VAE, and its text and image encoders."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,6 +14,7 @@ from hoi_core.errors import InputError
 from hoi_core.models.autoencoder import GROUP, group_frames
 from hoi_core.models.family import Bucket, Config, Family, Tensors, euler_scheduler, tokenize
 from hoi_core.models.loading import load_strictly
+from hoi_core.models.text import TextEncoder
 
 TEXT_TOKENS = 512  # Wan's cross-attention takes whatever precedes the last 512 tokens for the image
 CLIP_TOKENS = 257
@@ -28,7 +30,7 @@ class Wan(Family):
         | {"added_kv_proj_dim": 1536, "num_attention_heads": 12, "num_layers": 30, "ffn_dim": 8960},
     }
     encoder_parts = ("vae", "image_encoder", "image_processor")
-    text_parts = ("tokenizer", "text_encoder")
+    text_parts = TextEncoder.parts
     unused_weights = ("norm_added_q",)
 
     def load_vae(self, folder: Path, device: torch.device) -> "WanAutoencoder":
@@ -40,7 +42,7 @@ class Wan(Family):
         return ClipImageEncoder(folder, device)
 
     def embed_prompts(self, folder: Path) -> Tensors:
-        return {"text": embed_with_umt5((self.settings.prompt, self.settings.negative_prompt), folder)}
+        return {"text": Umt5Encoder(folder)((self.settings.prompt, self.settings.negative_prompt))}
 
     def blank_prompts(self, config: Config) -> Tensors:
         return {"text": torch.zeros(2, TEXT_TOKENS if self.settings.base else 1, config["text_dim"])}
@@ -141,21 +143,26 @@ class ClipImageEncoder:
         return embedding
 
 
-@torch.no_grad()
-def embed_with_umt5(prompts: tuple[str, str], folder: Path) -> Tensor:
-    """Embeds the prompt and the negative prompt, (2, 512, D)."""
-    from transformers import UMT5EncoderModel
+class Umt5Encoder(TextEncoder):
+    def __init__(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
+        from transformers import UMT5EncoderModel
 
-    umt5 = load_strictly(UMT5EncoderModel, folder / "text_encoder")
-    if not torch.equal(umt5.encoder.embed_tokens.weight, umt5.shared.weight):
-        raise InputError(f"{folder / 'text_encoder'} loaded with untied token embeddings: upgrade transformers")
-    encoded = tokenize(prompts, folder / "tokenizer", TEXT_TOKENS)
-    # Wan takes no attention mask, and expects zeros in the padding.
-    embedded: Tensor = umt5(encoded.input_ids, encoded.attention_mask)[0] * encoded.attention_mask[..., None]
-    return embedded
+        self._tokenizer, self.model = (
+            folder / "tokenizer",
+            load_strictly(UMT5EncoderModel, folder / "text_encoder", dtype),
+        )
+        if not torch.equal(self.model.encoder.embed_tokens.weight, self.model.shared.weight):
+            raise InputError(f"{folder / 'text_encoder'} loaded with untied token embeddings: upgrade transformers")
+
+    @torch.no_grad()
+    def __call__(self, texts: Sequence[str]) -> Tensor:
+        tokens = tokenize(texts, self._tokenizer, TEXT_TOKENS).to(self.model.device)
+        # Wan takes no attention mask, and expects zeros in the padding.
+        embedded: Tensor = self.model(tokens.input_ids, tokens.attention_mask)[0] * tokens.attention_mask[..., None]
+        return embedded
 
 
-def unipc_scheduler(shift: float) -> Any:
+def unipc_scheduler(shift: float, **options: Any) -> Any:
     from diffusers import UniPCMultistepScheduler
 
-    return UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=shift)
+    return UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=shift, **options)

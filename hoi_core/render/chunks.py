@@ -70,6 +70,7 @@ def _finished_frames(plan: FilePlan, chunk: ChunkTask, checker: Checker | None) 
 def _assess(plan: FilePlan, chunk: ChunkTask, checker: Checker) -> tuple[Scores, int]:
     """A chunk's scores, and the worst frame by its worst check. Stores that frame's preview."""
     peaks = check_layout(plan.layout, plan.inputs.boxes, chunk.frames, plan.video.timeline.fps)
+    peaks |= plan.check_keyframe() if plan.layout.appearances[0].start == chunk.frames.start else {}
     measured = {name: peak.value for name, peak in peaks.items()} | {"cutout_doubt": plan.layout.product.doubt}
     scores = checker.scores.model_copy(update=measured)
     frames = checker.worst_frames | {name: peak.frame for name, peak in peaks.items()}

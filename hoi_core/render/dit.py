@@ -10,7 +10,6 @@ from hoi_core.arrays import Frame
 from hoi_core.bundle import MARKER, Bundle, load_denoiser
 from hoi_core.effects import Affects
 from hoi_core.errors import ModelError
-from hoi_core.layout.placement import Layout
 from hoi_core.listing import sampled_digest
 from hoi_core.models.acceleration import onload
 from hoi_core.models.conditioning import Conditioner, Window
@@ -20,7 +19,8 @@ from hoi_core.models.flops import count_flops
 from hoi_core.models.flow import sample
 from hoi_core.models.parallel import SequenceParallelGroup
 from hoi_core.recipe import STAGES, Recipe, Stage
-from hoi_core.render.generator import DiffusionGenerator
+from hoi_core.render.generator import DiffusionGenerator, SwapInputs
+from hoi_core.render.tasks import WindowTask
 from hoi_core.store import locate, require_file
 
 
@@ -82,8 +82,8 @@ class KeyframeGenerator(BundleDit):
         if self.recipe.rendering.offload:
             self.denoiser.transformer.to("cpu")
 
-    def condition(self, window: Window, first_frame: Frame | None, layout: Layout) -> Tensors:
-        return self.conditioner.keyframe(window, layout.product)
+    def condition(self, window: Window, first_frame: Frame | None, inputs: SwapInputs, task: WindowTask) -> Tensors:
+        return self.conditioner.keyframe(window, inputs.layout.product)
 
 
 class VideoGenerator(BundleDit):
@@ -97,7 +97,7 @@ class VideoGenerator(BundleDit):
         if self.recipe.rendering.ulysses > 1:
             self._group = SequenceParallelGroup(self.denoiser, partial(load_denoiser, self.family, folder), device)
 
-    def condition(self, window: Window, first_frame: Frame | None, layout: Layout) -> Tensors:
+    def condition(self, window: Window, first_frame: Frame | None, inputs: SwapInputs, task: WindowTask) -> Tensors:
         return self.conditioner.video(window, first_frame)
 
     def denoise(self, cond: Tensors, seeds: Sequence[int]) -> torch.Tensor:

@@ -6,16 +6,22 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias
 
 import torch
+from PIL import Image
 
 from hoi_core.arrays import Frame
 from hoi_core.effects import Affects
 from hoi_core.layout.geometry import BoxTrack
+from hoi_core.layout.hole import Holes
 from hoi_core.layout.placement import Layout
+from hoi_core.layout.view import View
 from hoi_core.models.conditioning import Window
 from hoi_core.models.family import Bucket
+from hoi_core.models.loading import ModelRef
+from hoi_core.models.text import Prompt
 from hoi_core.recipe import Recipe
+from hoi_core.render.tasks import WindowTask
 
-RendererKind: TypeAlias = Literal["dits", "vace", "draft", "source"]
+RendererKind: TypeAlias = Literal["dits", "pretrained", "vace", "draft", "source"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,9 @@ class SwapInputs:
     read: Callable[[range], Iterator[Frame]]  # the source's frames
     boxes: BoxTrack  # of the old object
     layout: Layout
+    description: str | None = None  # of the product
+    embedded: Callable[[Prompt], torch.Tensor] | None = None  # (1, L, D) for each of the renderer's `prompts`
+    keyframe: Callable[[], Frame] | None = None  # the first appearance's first frame, if the user gives it
 
 
 class Generator:
@@ -41,7 +50,11 @@ class Generator:
         self.identity: str = self.kind  # with weights of the user's own, their hash
         self.file_digests: dict[str, str] = {}  # of other files that shape its output, by URL
         self.files: list[str] = []  # the user's own, which every worker must see
-        self.pretrained: list[str] = []  # hub ids or folders
+        self.downloads: list[ModelRef] = []  # published weights, from the hub or a folder
+
+    def prompts(self, description: str | None) -> list[Prompt]:
+        """What must be embedded for a product before it is rendered."""
+        return []
 
 
 class FrameGenerator(Generator, ABC):
@@ -59,8 +72,20 @@ class DiffusionGenerator(Generator, ABC):
     def load(self, device: torch.device) -> None:
         """Loads the weights. `condition` and `generate` need them."""
 
+    def view(self, usual: View, holes: Holes, index: int) -> View:
+        """The view in which it makes a key frame. `usual` is the first window's."""
+        return usual
+
+    def scene(self, source: Frame, index: int, inputs: SwapInputs) -> Frame:
+        """The frame that its window is cropped from. Outside the hole it equals the source."""
+        return source
+
+    def pictures(self, cond: Any) -> list[Image.Image]:
+        """What the model is given, for people to look at; nothing if that is latents."""
+        return []
+
     @abstractmethod
-    def condition(self, window: Window, first_frame: Frame | None, layout: Layout) -> Any:
+    def condition(self, window: Window, first_frame: Frame | None, inputs: SwapInputs, task: WindowTask) -> Any:
         """Builds the model's inputs. `first_frame` (h, w, 3) is the finished frame that the window continues from."""
 
     @abstractmethod

@@ -12,17 +12,21 @@ Each task stores its result in the plan's folder, so any worker can take the nex
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from pydantic import BaseModel, ConfigDict
 from upath import UPath
 
 from hoi_core.arrays import Frame
 from hoi_core.inputs.cache import InputCache, ProductKeys, VideoKeys
+from hoi_core.inputs.keyframe import GivenKeyframe
+from hoi_core.inputs.prompts import load_prompt
 from hoi_core.layout.adjustment import Adjustment
 from hoi_core.layout.hole import Keep
 from hoi_core.layout.placement import plan_swap
 from hoi_core.listing import files_under
+from hoi_core.metrics.checks import changed_outside
+from hoi_core.metrics.layout_checks import Peak
 from hoi_core.render.finish import finish_frame
 from hoi_core.render.generator import FrameGenerator, RendererKind, SwapInputs
 from hoi_core.render.renderer import Renderer
@@ -40,6 +44,8 @@ class RenderSpec(BaseModel):
     video: VideoKeys
     product: ProductKeys
     adjustment: Adjustment
+    description: str | None = None
+    keyframe: GivenKeyframe | None = None
     seed: int
     renderer: RendererKind
     model: str  # the renderer's digest
@@ -55,16 +61,24 @@ class RenderSpec(BaseModel):
         seed: int,
         cache: UPath,
         work: UPath,
+        description: str | None = None,
+        keyframe: GivenKeyframe | None = None,
     ) -> "RenderSpec":
         swap = {"video": keys[0], "product": keys[1], "adjustment": adjustment, "seed": seed}
+        given = {"description": renderer.description_used(description), "keyframe": keyframe}
         places = {"cache": str(cache), "work": str(work)}
-        return cls.model_validate(swap | places | {"renderer": renderer.kind, "model": renderer.digest})
+        return cls.model_validate(swap | given | places | {"renderer": renderer.kind, "model": renderer.digest})
 
     @property
     def key(self) -> str:
         """Names the plan's folder, so that work for anything else is never taken up."""
-        fields = self.model_dump(exclude={"video": {"url"}, "adjustment": True, "cache": True, "work": True})
-        return fingerprint(VERSION, fields | self.adjustment.model_dump(exclude_none=True))
+        fields = self.model_dump(include={"video", "product", "seed", "renderer", "model"}, exclude={"video": {"url"}})
+        optional = dict(self.adjustment) | {"description": self.description, "keyframe": self.keyframe_digest}
+        return fingerprint(VERSION, fields | {name: value for name, value in optional.items() if value is not None})
+
+    @property
+    def keyframe_digest(self) -> str | None:
+        return self.keyframe.content if self.keyframe else None
 
     @property
     def folder(self) -> UPath:
@@ -111,12 +125,26 @@ class RenderPlan:
             generator = self.renderer.keyframes if is_first and self.renderer.keyframes else self.renderer.windows
             if not self.is_edited(frames):
                 yield index, source, source
+            elif self.inputs.keyframe and index == self.first_frame.start:
+                yield index, source, self.inputs.keyframe()
             elif isinstance(generator, FrameGenerator):
                 yield index, source, generator.draw(source, index, self.inputs)
             else:
                 (task,) = self.windows_making(range(index, index + 1))
                 crop = crops_of(task)[index - task.outputs.start]
                 yield index, source, finish_frame(source, crop, task.view, self.layout, index, self.recipe.paste)
+
+    @property
+    def first_frame(self) -> range:
+        """The first frame that shows the object."""
+        return self.layout.appearances[0][:1]
+
+    def check_keyframe(self) -> dict[str, Peak]:
+        """Reads the given key frame, if there is one, and measures how far the picture jumps after it."""
+        if not self.inputs.keyframe:
+            return {}
+        ((index, source, given),) = self.compose(self.first_frame)
+        return {"keyframe_jump": Peak(changed_outside(self.layout, index, source, given), index)}
 
     def _segment_at(self, index: int) -> range:
         return self.segments[bisect_right(self.segments, index, key=lambda segment: segment.stop)]
@@ -125,9 +153,14 @@ class RenderPlan:
         if segment not in self._windows:
             renderer, windows = self.renderer, list[WindowTask]()
             if renderer.denoises and self.is_edited(segment):
-                for task in windows_of(segment, self.layout.holes, self.recipe.views, bool(renderer.keyframes)):
-                    if task.stage in renderer.diffusion:  # a frame generator's frames are drawn where they are needed
-                        windows.append(replace(task, needs=(windows[-1].name,) if windows else ()))
+                is_given = bool(self.inputs.keyframe) and segment.start == self.first_frame.start
+                holes, has_keyframe = self.layout.holes, is_given or bool(renderer.keyframes)
+                for task in windows_of(segment, holes, self.recipe.views, has_keyframe)[is_given:]:
+                    if generator := renderer.diffusion.get(task.stage):  # a frame generator draws where it is needed
+                        view = (
+                            generator.view(task.view, holes, segment.start) if task.stage == "keyframe" else task.view
+                        )
+                        windows.append(replace(task, view=view, needs=(windows[-1].name,) if windows else ()))
             self._windows[segment] = windows
         return self._windows[segment]
 
@@ -141,7 +174,9 @@ class FilePlan(RenderPlan):
         old, hands, kept = (cache.masks(key) if key else None for key in (keys.track, keys.fingers, keys.keep))
         keep, boxes = Keep(track.faces, kept.__getitem__ if kept else None), track.boxes(recipe.placement)
         layout = plan_swap(boxes, cache.product(spec.product), track.shape, recipe, spec.adjustment, keep, old, hands)
-        inputs = SwapInputs(self._decode, boxes, layout)
+        keyframe = lru_cache(partial(spec.keyframe.read, *track.shape[1::-1])) if spec.keyframe else None
+        embedded = lru_cache(partial(load_prompt, cache.root))
+        inputs = SwapInputs(self._decode, boxes, layout, spec.description, embedded, keyframe)
         super().__init__(renderer, inputs, spec.seed, spec.folder)
 
     def _decode(self, frames: range) -> Iterator[Frame]:

@@ -10,7 +10,9 @@ from typing import Literal
 from upath import UPath
 
 from hoi_core.errors import InputError
+from hoi_core.inputs.keyframe import GivenKeyframe
 from hoi_core.inputs.preparer import InputPreparer
+from hoi_core.inputs.prompts import PromptEmbedder
 from hoi_core.layout.adjustment import Adjustment
 from hoi_core.listing import remove_folder
 from hoi_core.machine import best_device
@@ -38,6 +40,7 @@ class Swap:
     product: ProductRow
     seed: int = 0
     audio: UPath | Literal["keep", "drop"] = "keep"
+    keyframe: str | None = None
 
 
 def reenact(swap: Swap, renderer: Renderer, cache: UPath, out: UPath, overwrite: bool = False) -> None:
@@ -46,14 +49,20 @@ def reenact(swap: Swap, renderer: Renderer, cache: UPath, out: UPath, overwrite:
     inputs = InputPreparer(renderer.recipe.tracking, cache, device := best_device())
     video, product = inputs.keys_of_video(swap.video, renderer.needs_hands), inputs.keys_of_product(swap.product)
     inputs.repeat_warnings(video, product)
-    sound = _sound(swap, inputs.open_video(swap.video, video))
+    source, keyframe = inputs.open_video(swap.video, video), GivenKeyframe.of(swap.keyframe) if swap.keyframe else None
+    sound = _sound(swap, source)
+    if keyframe:
+        keyframe.read(source.width, source.height)
     inputs.prepare_product(swap.product, product)
     inputs.prepare_video(swap.video, video, out.with_name(f"{out.stem}.candidates.png"))
 
     work = cache / "work" / fingerprint(str(out))
-    adjustment = Adjustment.of(swap.video, swap.product)
-    plan = FilePlan(renderer, RenderSpec.of(renderer, (video, product), adjustment, swap.seed, cache, work))
-    _warn_of_layout(plan)
+    adjustment, description = Adjustment.of(swap.video, swap.product), swap.product.description
+    spec = RenderSpec.of(renderer, (video, product), adjustment, swap.seed, cache, work, description, keyframe)
+    if description and not spec.description:
+        log.warning("%s takes no description, so it has no effect", renderer.name)
+    _warn_of_layout(plan := FilePlan(renderer, spec))
+    PromptEmbedder(cache, device).embed(renderer.prompts(description))
     _run_tasks(plan, device)
     with join_chunks(plan, out, sound):
         _check_output(out, swap, overwrite)  # again, since a file may have been put there meanwhile
@@ -62,14 +71,14 @@ def reenact(swap: Swap, renderer: Renderer, cache: UPath, out: UPath, overwrite:
 
 def _warn_of_layout(plan: FilePlan) -> None:
     """Says what a reviewer would object to in the product's place, before the time for rendering is spent."""
-    video, peaks = plan.video, defaultdict(list)
+    video, peaks = plan.video, defaultdict(list, {name: [peak] for name, peak in plan.check_keyframe().items()})
     for frames in plan.layout.appearances:
         for name, peak in check_layout(plan.layout, plan.inputs.boxes, frames, video.timeline.fps).items():
             peaks[name].append(peak)
     for name, own in peaks.items():
         worst = max(own, key=lambda peak: peak.value)
         for flag in scores_with(name, worst.value).flags:
-            log.warning("at %.1f s the product %s", video.time_of(worst.frame), FAULTS[flag])
+            log.warning("at %.1f s %s", video.time_of(worst.frame), FAULTS[flag])
 
 
 def _run_tasks(plan: FilePlan, device: str) -> None:
@@ -99,6 +108,7 @@ def _check_output(out: UPath, swap: Swap, overwrite: bool) -> None:
     if out.suffix.lower() != ".mp4" or is_folder(out):
         raise InputError(f"output {out} must be a file whose name ends in .mp4")
     inputs = [*swap.video.files, *swap.product.files, *([] if isinstance(swap.audio, str) else [str(swap.audio)])]
+    inputs += filter(None, [swap.keyframe])
     if out.resolve() in [locate(path).resolve() for path in inputs]:
         raise InputError(f"output {out} would overwrite an input")
     if not overwrite and exists(out) and not is_own_video(out, NOTICE):

@@ -2,17 +2,20 @@
 
 from hoi_core.bundle import Bundle
 from hoi_core.effects import Affects
+from hoi_core.models.text import Prompt
 from hoi_core.recipe import Recipe, Stage
 from hoi_core.render.dit import KeyframeGenerator, VideoGenerator
 from hoi_core.render.draft import DraftGenerator
 from hoi_core.render.generator import DiffusionGenerator, Generator
-from hoi_core.render.vace import VaceGenerator
+from hoi_core.render.klein import KleinGenerator
+from hoi_core.render.vace import PretrainedVace, VaceGenerator
 from hoi_core.store import fingerprint
 
-# What `--model` can name besides a bundle: the window generator, and the built-in recipe that is its default.
-WITHOUT_A_BUNDLE: dict[str, tuple[type[Generator], str]] = {
-    "draft": (DraftGenerator, "small"),
-    "vace": (VaceGenerator, "vace"),
+# What `--model` can name besides a bundle: the built-in recipe that is its default, and its generators.
+WITHOUT_A_BUNDLE: dict[str, tuple[str, tuple[type[Generator], ...]]] = {
+    "draft": ("small", (DraftGenerator,)),
+    "pretrained": ("pretrained", (PretrainedVace, KleinGenerator)),
+    "vace": ("vace", (VaceGenerator,)),
 }
 
 NOTICE = "Synthetically edited by idit-hoi"
@@ -32,10 +35,11 @@ class Renderer:
         )
         self.label = " and ".join(dict.fromkeys(one.label for one in generators.values()))
         self.files = [url for one in generators.values() for url in one.files]
-        self.pretrained = [*self.recipe.tracking.models, *filter(None, [self.recipe.judges.dinov2])]
+        self.downloads = [wanted for one in generators.values() for wanted in one.downloads]
+        self.pretrained = [*self.recipe.tracking.models, *(wanted.model for wanted in self.downloads)]
+        self.pretrained += filter(None, [self.recipe.judges.dinov2])
         effects, file_digests = Affects(0), dict[str, str]()
         for generator in generators.values():
-            self.pretrained += generator.pretrained
             effects |= generator.pixels
             file_digests |= generator.file_digests
         identities = dict.fromkeys(one.identity for one in generators.values())
@@ -45,14 +49,23 @@ class Renderer:
     def of(cls, name: str, recipe: Recipe, bundle: Bundle | None = None) -> "Renderer":
         """The renderer that `--model` names: a bundle's DiTs, or one of `WITHOUT_A_BUNDLE`."""
         if not bundle:
-            return cls(name, WITHOUT_A_BUNDLE[name][0](recipe))
-        keyframes = KeyframeGenerator(recipe, bundle) if recipe.use_keyframe else None
+            return cls(name, *(generator(recipe) for generator in WITHOUT_A_BUNDLE[name][1]))
+        keyframes: Generator | None = None
+        if recipe.use_keyframe:
+            keyframes = KleinGenerator(recipe) if recipe.pretrained_keyframes else KeyframeGenerator(recipe, bundle)
         return cls(name, VideoGenerator(recipe, bundle), keyframes)
 
     @property
     def denoises(self) -> bool:
         """Whether it has window tasks, and so needs GPU workers."""
         return bool(self.diffusion)
+
+    def prompts(self, description: str | None) -> list[Prompt]:
+        return [prompt for generator in self.diffusion.values() for prompt in generator.prompts(description)]
+
+    def description_used(self, description: str | None) -> str | None:
+        """A product's description, if it changes any prompt."""
+        return description if self.prompts(description) != self.prompts(None) else None
 
     def notice(self, seed: int) -> str:
         """The disclosure in a result's metadata."""

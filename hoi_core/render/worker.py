@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import copy
 from itertools import chain, islice
@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from upath import UPath
 
 from hoi_core.arrays import Frame
 from hoi_core.layout.hole import anchor_colour
 from hoi_core.models.autoencoder import GROUP
 from hoi_core.models.conditioning import Window, to_frames
+from hoi_core.recipe import STAGES, Stage
 from hoi_core.render.plan import RenderPlan
 from hoi_core.render.renderer import Renderer
 from hoi_core.render.tasks import WindowTask, write_crops
@@ -42,12 +44,13 @@ class ModelInputs(NamedTuple):
 class WindowWorker:
     """Holds a renderer's weights. While a window is denoised, a thread preprocesses the next."""
 
-    def __init__(self, renderer: Renderer, device: str) -> None:
+    def __init__(self, renderer: Renderer, device: str, stages: Container[Stage] = STAGES) -> None:
+        """It runs the tasks of `stages` only, and loads no other weights."""
         self.renderer, self._reader = renderer, ThreadPoolExecutor(1)
         self._prefetched: dict[UPath, Future[Preprocessed]] = {}
         self._open_videos: dict[tuple[UPath, int], Iterator[Frame]] = {}
         # Copies, so that the weights are freed with this worker and not kept by the renderer.
-        self.generators = {stage: copy(generator) for stage, generator in renderer.diffusion.items()}
+        self.generators = {stage: copy(one) for stage, one in renderer.diffusion.items() if stage in stages}
         for generator in self.generators.values():
             generator.load(torch.device(device))
 
@@ -70,11 +73,16 @@ class WindowWorker:
             for one, crops in zip(batch, results, strict=True):
                 write_crops(one.plan.path(one.task), crops, seconds)
 
+    def pictures(self, plan: RenderPlan, task: WindowTask) -> list[Image.Image]:
+        """What the task's model is given. What the task needs must be stored."""
+        return self.generators[task.stage].pictures(self._condition(plan, task, self._preprocess(plan, task)).cond)
+
     def _preprocess(self, plan: RenderPlan, task: WindowTask) -> Preprocessed:
         """Decodes the frames, crops them to the view, and draws the hole and the placed product."""
         count, first = len(task.frames), next(sources := self._read(plan, task.frames))
         padded = [*range(count), *[count - 1] * (-(count - 1) % GROUP)]  # to 1+4k, with the last frame
-        crops = np.stack([task.view.crop(source) for source in chain([first], sources)])[padded]
+        scene, shown = self.generators[task.stage].scene, enumerate(chain([first], sources), task.frames.start)
+        crops = np.stack([task.view.crop(scene(source, index, plan.inputs)) for index, source in shown])[padded]
         indices = [task.frames[position] for position in padded]
         return Preprocessed(first, crops, Window.from_crops(crops, indices, plan.layout, task.view, plan.recipe.hole))
 
@@ -84,7 +92,7 @@ class WindowWorker:
         if task.knows_first_frame:
             ((_, _, finished),) = plan.compose(task.frames[:1], [source.first_source])
             first_frame = task.view.crop(finished)
-        cond = self.generators[task.stage].condition(source.window, first_frame, plan.layout)
+        cond = self.generators[task.stage].condition(source.window, first_frame, plan.inputs, task)
         return ModelInputs(plan, task, source, cond)
 
     def _postprocess(self, inputs: ModelInputs, pixels: torch.Tensor) -> Frame:
@@ -102,7 +110,7 @@ class WindowWorker:
             plan.path(then): self._reader.submit(self._preprocess, plan, then)
             for plan, task in todo
             for then in plan.windows_making(range(task.frames.stop - 1, task.frames.stop + 1))
-            if task.name in then.needs
+            if task.name in then.needs and then.stage in self.generators
         }
 
     def _read(self, plan: RenderPlan, frames: range) -> Iterator[Frame]:

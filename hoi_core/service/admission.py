@@ -32,22 +32,22 @@ class TooLarge(InputError):
 
 
 def admit(request: JobRequest, settings: Settings) -> StoredJob:
-    fields = ("video", "mask", "fingers", "keep_mask", "product", "product_mask")
+    fields = ("video", "mask", "fingers", "keep_mask", "product", "product_mask", "keyframe")
     named = {field: _permitted(name, settings) for field in fields if (name := getattr(request, field)) is not None}
     urls = {field: _fetched(url, settings) if url.startswith(WEB) else url for field, url in named.items()}
-    image, image_mask = urls.pop("product"), urls.pop("product_mask", None)
+    image, image_mask, keyframe = urls.pop("product"), urls.pop("product_mask", None), urls.pop("keyframe", None)
     cells = request.model_dump(include=set(VideoRow.model_fields) - set(VideoRow.paths))
     try:
         video = VideoRow.model_validate({"id": ""} | urls | cells)
     except ValidationError as error:
         raise InputError(explain(error)) from error
-    placing = request.model_dump(include=PLACING)
+    placing = request.model_dump(include=PLACING | {"description"})
     product = ProductRow(id="", image=image, mask=image_mask, box=request.product_box, **placing)
     Target.of(video)  # refuses a request that says two things
     with reading_input():
         require_file(locate(image), "product photo")
         seconds, _ = stated_length(locate(video.video), video.start, video.end)
-    job = {"id": new_id("job"), "request": request, "created_at": datetime.now(UTC)}
+    job = {"id": new_id("job"), "request": request, "created_at": datetime.now(UTC), "keyframe": keyframe}
     return StoredJob.model_validate(job | {"video": video, "product": product, "is_short": seconds <= SHORT_SECONDS})
 
 

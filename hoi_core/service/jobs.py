@@ -52,6 +52,8 @@ class JobRequest(BaseModel):
     height_cm: Centimetres = None
     object_height_cm: Centimetres = None
     shift: ShiftCell = None
+    keyframe: File | None = None
+    description: Words | None = None
     seed: Seed = 0
     label: Words = Field("", description="Yours; the page shows it.")
 
@@ -91,6 +93,7 @@ class StoredJob(Job):
 
     video: VideoRow
     product: ProductRow
+    keyframe: str | None = None
     is_short: bool
     idempotency: str | None = None  # the key's hash
 

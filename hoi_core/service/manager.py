@@ -174,7 +174,7 @@ class JobManager:
         for name in results:
             if status_of(name.split(".")[0]) in ("cancelled", "expired"):
                 remove_file(store / "results" / name)
-        used = {url for job in jobs.values() for url in (*job.video.files, *job.product.files)}
+        used = {url for job in jobs.values() for url in (*job.video.files, *job.product.files, job.keyframe)}
         for name in uploads:
             if (made := made_at(name, "file")) and made < oldest and str(self.settings.upload(name)) not in used:
                 remove_file(self.settings.upload(name))

@@ -81,7 +81,7 @@ function request() {
   return {
     video: chosen.video.id, product: chosen.photo.id, label: `${chosen.photo.name} in ${chosen.video.name}`,
     box: chosen.box, at: chosen.box && number("at"), start: number("start") ?? 0, end: number("end"),
-    height_cm: number("height_cm"),
+    height_cm: number("height_cm"), description: byId("description").value.trim() || null,
     scale: number("scale") ?? 1, rotate: number("rotate") ?? 0, seed: number("seed") ?? 0,
   };
 }

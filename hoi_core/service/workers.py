@@ -8,7 +8,9 @@ from typing import ParamSpec, TypeVar
 from PIL import Image
 
 from hoi_core.errors import RunFailed, TaskError, reading_input
+from hoi_core.inputs.keyframe import GivenKeyframe
 from hoi_core.inputs.preparer import InputPreparer
+from hoi_core.inputs.prompts import PromptEmbedder
 from hoi_core.layout.adjustment import Adjustment
 from hoi_core.media.sound import Sound
 from hoi_core.progress import interruptible
@@ -58,6 +60,7 @@ class TrackWorker:
     def __init__(self, model: Renderer, settings: Settings, device: str) -> None:
         self._renderers, self._settings = renderers_for(model), settings
         self._inputs = InputPreparer(model.recipe.tracking, settings.cache, device)
+        self._prompts = PromptEmbedder(settings.cache, device)
 
     @_returning_errors
     def prepare(self, job: StoredJob) -> JobPlan:
@@ -65,14 +68,18 @@ class TrackWorker:
         with reading_input():
             video = inputs.keys_of_video(job.video, renderer.needs_hands)
             product = inputs.keys_of_product(job.product)
+            keyframe = GivenKeyframe.of(job.keyframe) if job.keyframe else None
         inputs.prepare_product(job.product, product)
         with interruptible(partial(self._stop_if_ended, job.id)):
             inputs.prepare_video(job.video, video, settings.picture(job.id))
         work, adjustment = settings.work(job.id), Adjustment.of(job.video, job.product)
-        spec = RenderSpec.of(renderer, (video, product), adjustment, job.request.seed, settings.cache, work)
+        seed, description = job.request.seed, job.product.description
+        spec = RenderSpec.of(renderer, (video, product), adjustment, seed, settings.cache, work, description, keyframe)
         plan, warnings = FilePlan(renderer, spec), [*inputs.cache.warnings(video), *inputs.cache.warnings(product)]
+        plan.check_keyframe()  # which refuses an unfit one
+        self._prompts.embed(renderer.prompts(description))
         if job.request.kind == "keyframe":
-            return JobPlan(spec, [*plan.windows_making(plan.layout.appearances[0][:1])], 1, warnings)
+            return JobPlan(spec, [*plan.windows_making(plan.first_frame)], 1, warnings)
         total = sum(len(plan.tasks(segment)) for segment in plan.segments)
         return JobPlan(spec, plan.pending(plan.segments), total, warnings)
 
@@ -113,7 +120,7 @@ class EncodeWorker:
         """Joins the chunks, or stores a key frame's picture. A result from before a crash is not written again."""
         plan, result, picture = self._plan_of(spec), self._settings.result(job.id), self._settings.picture(job.id)
         if job.request.kind == "keyframe":
-            ((_, _, frame),) = plan.compose(plan.layout.appearances[0][:1])
+            ((_, _, frame),) = plan.compose(plan.first_frame)
             with atomic_write(picture) as file:
                 Image.fromarray(frame).save(file, "JPEG", quality=95, comment=plan.renderer.notice(spec.seed))
             return None

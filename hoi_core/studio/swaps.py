@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 from typing import ClassVar
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from hoi_core.arrays import Array, Frame
 from hoi_core.bundle import Bundle
+from hoi_core.inputs.prompts import PromptEmbedder, load_prompt
 from hoi_core.layout.hole import plan_holes
 from hoi_core.layout.placement import Layout, plan_swap
 from hoi_core.layout.product import Product
@@ -71,7 +73,8 @@ def render_frames(worker: WindowWorker, inputs: SwapInputs, seed: int = 0) -> Fr
     """Walks a render plan, and returns its finished frames (F, H, W, 3) without encoding them."""
     results = []
     with tempfile.TemporaryDirectory() as folder:
-        plan = RenderPlan(worker.renderer, inputs, seed, locate(folder))
+        PromptEmbedder(cache := locate(folder), "cpu").embed(worker.renderer.prompts(inputs.description))
+        plan = RenderPlan(worker.renderer, replace(inputs, embedded=partial(load_prompt, cache)), seed, cache)
         for task in plan.pending(plan.segments):
             if isinstance(task, WindowTask):
                 worker.run([(plan, task)])

@@ -24,6 +24,11 @@ class Pair:
     product: ProductRow  # with the pair's own size and place
     seed: int
     extra: dict[str, str]
+    keyframe: str | None = None
+
+    @property
+    def files(self) -> list[str]:
+        return [*self.video.files, *self.product.files, *filter(None, [self.keyframe])]
 
     @property
     def name(self) -> str:
@@ -46,7 +51,7 @@ def list_pairs(videos: list[VideoRow], products: list[ProductRow], table: Sequen
         if placing := row.model_dump(include=PLACING, exclude_none=True):
             product = product.model_copy(update=placing)
         seed = seed_from(row.video, row.product) % 2**31 if row.seed is None else row.seed
-        pairs.append(Pair(video_of[row.video], product, seed, row.extra))
+        pairs.append(Pair(video_of[row.video], product, seed, row.extra, row.keyframe))
     return pairs
 
 

@@ -86,6 +86,7 @@ class ProductRow(Row):
     image: str
     box: BoxCell = None
     mask: str | None = None
+    description: str | None = None
     scale: Scale = 1.0
     rotate: Degrees = 0.0
     height_cm: Centimetres = None
@@ -99,6 +100,7 @@ class ProductRow(Row):
 class PairRow(Row):
     """Ids of a video and a product. `scale`, `rotate`, `height_cm` and `shift` replace the product's own."""
 
+    paths: ClassVar[tuple[str, ...]] = ("keyframe",)
     identity = ("video", "product")
     header = Header(identity, {"video_id": "video", "product_id": "product"})
 
@@ -109,6 +111,7 @@ class PairRow(Row):
     height_cm: Centimetres = None
     shift: ShiftCell = None
     seed: Seed | None = None
+    keyframe: str | None = None
 
 
 PLACING = {"scale", "rotate", "height_cm", "shift"}  # the columns of a product that a pair may replace

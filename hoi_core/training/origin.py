@@ -6,12 +6,9 @@ from pydantic import BaseModel
 from upath import UPath
 
 from hoi_core.errors import InputError
-from hoi_core.listing import files_under, sampled_digest
 from hoi_core.models.family import Family
-from hoi_core.models.loading import fetch
-from hoi_core.store import fingerprint, locate
-
-WEIGHTS_AND_SETTINGS = (".safetensors", ".safetensors.index.json", "config.json")
+from hoi_core.models.loading import fetch, folder_digest
+from hoi_core.store import locate
 
 
 class OriginPin(BaseModel):
@@ -24,7 +21,7 @@ class OriginPin(BaseModel):
     def of(cls, family: Family, origin: UPath | None, with_dit: bool = True) -> "OriginPin":
         if origin is None:
             return cls()
-        digests = {part: _digest(origin / part) for part in _parts(family, with_dit)}
+        digests = {part: folder_digest(origin / part) for part in _parts(family, with_dit)}
         return cls(digests=digests, revision=origin.name if origin.parent.name == "snapshots" else None)
 
     def checked(self, family: Family, origin: UPath | None, with_dit: bool = True) -> "OriginPin":
@@ -53,9 +50,3 @@ def origin_of(family: Family, init: UPath | None, with_dit: bool = True, pin: Or
 def _parts(family: Family, with_dit: bool) -> list[str]:
     parts = list(family.encoder_parts) if family.settings.base else []
     return [*parts, "transformer"] if with_dit else parts
-
-
-def _digest(folder: UPath) -> str:
-    """Hashes a model's folder. Large files are sampled, since every rank does this at every start."""
-    names = [name for name in files_under(folder, 1) if name.endswith(WEIGHTS_AND_SETTINGS) and name[0] != "."]
-    return fingerprint({name: sampled_digest(folder / name) for name in names})

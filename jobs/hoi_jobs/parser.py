@@ -4,7 +4,7 @@ import argparse
 import re
 from typing import Any, NoReturn
 
-MODELS = "a bundle, models:/name@alias, draft or vace"
+MODELS = "a bundle, models:/name@alias, pretrained, draft or vace"
 STAGES = ("keyframe", "video", "both")
 
 
@@ -68,6 +68,8 @@ def build_parser() -> argparse.ArgumentParser:
     reenact.add_argument("--height-cm", metavar="H", help="the product's real height (default: the old object's area)")
     reenact.add_argument("--object-height-cm", metavar="H", help="the old object's (default: go by the face or hand)")
     reenact.add_argument("--shift", metavar="DX,DY", help="moves the product, in shares of its width and height")
+    reenact.add_argument("--keyframe", metavar="IMAGE", help="the finished first frame, from any editor")
+    reenact.add_argument("--description", metavar="TEXT", help="of the product, for pretrained's prompts")
     reenact.add_argument("--seed", metavar="N")
     reenact.add_argument("--audio", metavar="keep|drop|FILE")
     reenact.add_argument("--product-box", metavar="X0,Y0,X1,Y1", help="around the product in its photo")
@@ -91,6 +93,9 @@ def build_parser() -> argparse.ArgumentParser:
     catalog.add_argument("--pairs", metavar="TABLE", help="only these: columns video and product, with their ids")
     catalog.add_argument("--limit", metavar="N", help="render at most N pairs in this run")
     catalog.add_argument("--max-gpu-hours", metavar="H", help="stop the DiTs after this much time")
+    catalog.add_argument(
+        "--keyframes-only", action="store_true", help="make only the key frames, which a full run reuses"
+    )
     catalog.add_argument("--dry-run", action="store_true", help="count the pairs and estimate GPU hours")
     catalog.add_argument("--refresh", choices=("all",), help="also redo the results of another model or recipe")
     catalog.add_argument("--prune", action="store_true", help="delete the results of pairs that are no longer listed")
@@ -116,6 +121,7 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--products", help="a folder, a glob or a table of photos, for cross-reenactment")
     evaluate.add_argument("--pairs", metavar="TABLE", help="only these: columns video, product and optionally truth")
     evaluate.add_argument("--task", choices=("self", "cross"), help="only this one (default: all that can be done)")
+    evaluate.add_argument("--true-keyframe", action="store_true", help="give each model the true first frame")
     evaluate.add_argument("--frames", metavar="N|all", help="of each clip (default: 81)")
     evaluate.add_argument(
         "--baseline", metavar="M", help="a model or a folder of videos; fails if clearly worse than it"
@@ -156,6 +162,7 @@ def build_parser() -> argparse.ArgumentParser:
     doctor = command(
         "doctor", "check GPUs, versions, storage, MLflow and models on every node", "wan14b on a cluster, else small"
     )
+    doctor.add_argument("--model", help=f"also render a swap and score it: {MODELS}")
     doctor.add_argument(
         "--storage", action="append", metavar="URL", help="a folder that jobs will write to; repeatable"
     )

@@ -33,7 +33,7 @@ def open_model(chosen: Name, recipe: Name | None = None, overrides: Overrides = 
     from hoi_core.render.renderer import WITHOUT_A_BUNDLE, Renderer
 
     if (name := str(chosen)) in WITHOUT_A_BUNDLE:
-        return Renderer.of(name, open_recipe(recipe or WITHOUT_A_BUNDLE[name][1], overrides))
+        return Renderer.of(name, open_recipe(recipe or WITHOUT_A_BUNDLE[name][0], overrides))
     if name.startswith("models:"):
         from hoi_pipelines.registry import registered_bundle
 
@@ -52,7 +52,7 @@ def open_baseline(name: Name | None, model_recipe: Recipe, overrides: Overrides)
     from hoi_core.render.renderer import WITHOUT_A_BUNDLE
 
     if name and (str(name) in WITHOUT_A_BUNDLE or str(name).startswith("models:") or exists(locate(name) / MARKER)):
-        shared = model_recipe.model_dump(mode="json", include={"tracking", "judges", "rendering", "vace"})
+        shared = model_recipe.model_dump(mode="json", include={"tracking", "judges", "rendering", "vace", "pretrained"})
         return open_model(name, None, [*_as_settings(shared), *_as_settings(overrides)])
     if overrides:
         raise InputError("--baseline-set needs a --baseline that is a model")

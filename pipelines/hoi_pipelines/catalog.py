@@ -10,11 +10,13 @@ from functools import cache, partial
 from typing import Any
 
 from hoi_core.catalog.estimate import CatalogEstimate, Tally, counted, in_words, reasons, warnings
+from hoi_core.catalog.keyframes import KeyframeItem, KeyframeStage
 from hoi_core.catalog.plan import CatalogPlan, Entry, Request
 from hoi_core.catalog.prune import prune, too_many, unreadable_input
 from hoi_core.catalog.results import STATUSES, write_results
 from hoi_core.catalog.stages import GPU_SECONDS, EncodeStage, RenderItem, RenderStage
-from hoi_core.errors import InputError
+from hoi_core.errors import InputError, RunFailed
+from hoi_core.inputs.prompts import PromptEmbedder, PromptItem, prompt_path
 from hoi_core.inputs.stage import InputItem, InputStage
 from hoi_core.lease import lease
 from hoi_core.listing import files_under
@@ -29,6 +31,7 @@ from hoi_pipelines.executor import Executor, JobStage, open_executor
 from hoi_pipelines.mlflow_runs import CatalogRun
 
 log = logging.getLogger(__name__)
+PROMPTS_A_WORKER = 500  # loading its text encoders takes about as long
 RESULTS_SECONDS = 300  # between two writes of results.parquet
 
 
@@ -46,12 +49,12 @@ def catalog(request: Request) -> tuple[Tally, list[dict[str, Any]]]:
         try:
             if due := plan.due()[: request.limit]:
                 with open_executor(renderer.recipe) as executor:
-                    files = [url for entry in due for url in (*entry.pair.video.files, *entry.pair.product.files)]
+                    files = [url for entry in due for url in entry.pair.files]
                     executor.require_shared([folder.root, request.cache], files + renderer.files, renderer.pretrained)
                     ready = _prepare_inputs(executor, plan, due)
                     plan.load_warnings()
                     try:
-                        _render(executor, plan, ready, request.max_gpu_hours)
+                        _render_within(executor, plan, ready, request.max_gpu_hours)
                     finally:
                         gpu_seconds = executor.counters.get(GPU_SECONDS)
             if request.prune and (refusal := unreadable_input(plan, request.confirm_prune)):
@@ -71,7 +74,8 @@ def catalog(request: Request) -> tuple[Tally, list[dict[str, Any]]]:
         log.warning("%s", line)
     counts = Counter(row["status"] for row in rows)
     now = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
-    log.info("this run rendered %d pairs; now %s. Review them at %s", len(plan.rendered), now, folder.root / REVIEW)
+    made = f"{len(plan.rendered)} {'key frames' if request.keyframes_only else 'pairs'}"
+    log.info("this run rendered %s; now %s. Review them at %s", made, now, folder.root / REVIEW)
     return Tally({name: counts[name] for name in STATUSES}, len(plan.rendered), gpu_seconds / 3600), rows
 
 
@@ -104,8 +108,55 @@ def _prepare_inputs(executor: Executor, plan: CatalogPlan, due: list[Entry]) -> 
     return ready
 
 
-def _render(executor: Executor, plan: CatalogPlan, ready: list[Entry], gpu_hours: float | None) -> None:
-    """Renders the entries that fit into `gpu_hours`, and notes in the plan how each ended."""
+def _render_within(executor: Executor, plan: CatalogPlan, ready: list[Entry], gpu_hours: float | None) -> None:
+    """Renders the entries that fit into `gpu_hours`, or their key frames."""
+    estimate = CatalogEstimate(plan)
+    chosen = estimate.within(ready, gpu_hours)
+    for entry in chosen:
+        assert entry.origin
+        entry.origin.flops, entry.reason = estimate.flops(entry.pair), None
+    if plan.renderer.denoises and chosen:
+        log.info("rendering %d pairs: about %s, %s", len(chosen), in_words(estimate.hours(chosen)), estimate.assumption)
+    write_results(plan)
+    _embed_prompts(executor, plan, chosen)
+    render = _make_keyframes if plan.keyframes_only else _render
+    if render(executor, plan, chosen, 3600 * (gpu_hours or math.inf)) or len(chosen) < len(ready):
+        log.info("--max-gpu-hours %g is reached; run the command again to go on", gpu_hours)
+
+
+def _embed_prompts(executor: Executor, plan: CatalogPlan, entries: list[Entry]) -> None:
+    """Embeds the products' prompts that the cache lacks. Those workers are gone before any DiT is loaded."""
+    renderer, root = plan.renderer, plan.preparer.cache.root
+    prompts = {one for text in {entry.pair.product.description for entry in entries} for one in renderer.prompts(text)}
+    stored = set(files_under(root / "prompts")) if prompts else set()
+    items = [PromptItem(prompt) for prompt in prompts if prompt_path(root, prompt).name not in stored]
+
+    def stages(items: list[PromptItem]) -> list[JobStage]:
+        return on_the_tracking_pool(executor, renderer.recipe, partial(PromptEmbedder, root), items[::PROMPTS_A_WORKER])
+
+    for ((_, error),) in progress(executor.run(items, stages), len(items), "embedding prompts"):
+        if error:
+            raise RunFailed(f"a prompt could not be embedded: {error.reason}")
+
+
+def _make_keyframes(executor: Executor, plan: CatalogPlan, entries: list[Entry], budget: float) -> bool:
+    """Makes the entries' key frames. Returns whether the `budget`, in GPU seconds, ran out."""
+
+    def stages(items: list[KeyframeItem]) -> list[JobStage]:
+        pools = rendering_pools(renderer.recipe, renderer.denoises, executor.capacity())
+        pool = pools["render" if renderer.denoises else "encode"].at_most(len(items))
+        return [JobStage(partial(KeyframeStage, renderer, plan.folder, executor.counters, budget, pool.device), pool)]
+
+    renderer, is_over_budget = plan.renderer, False
+    items = (KeyframeItem(entry.pair.name, plan.spec(entry.pair), entry.origin) for entry in entries if entry.origin)
+    for ((item, error),) in progress(executor.run(items, stages, outages_fail_items=True), len(entries), "key frames"):
+        plan.settle_keyframe(item.pair, bool(item.record), error.reason if error else None)
+        is_over_budget |= not (item.record or error)
+    return is_over_budget
+
+
+def _render(executor: Executor, plan: CatalogPlan, entries: list[Entry], budget: float) -> bool:
+    """Renders the entries, and notes how each ended. Returns whether the `budget`, in GPU seconds, ran out."""
 
     def stages(items: list[RenderItem]) -> list[JobStage]:
         pools = rendering_pools(renderer.recipe, renderer.denoises, executor.capacity())
@@ -115,26 +166,16 @@ def _render(executor: Executor, plan: CatalogPlan, ready: list[Entry], gpu_hours
         render = partial(RenderStage, renderer, plan.folder, executor.counters, budget, pools["render"].device)
         return [JobStage(render, pools["render"].at_most(len(items))), JobStage(encode, pools["encode"])]
 
-    renderer, estimate, budget = plan.renderer, CatalogEstimate(plan), 3600 * (gpu_hours or math.inf)
-    chosen = estimate.within(ready, gpu_hours)
-    for entry in chosen:
-        assert entry.origin
-        entry.origin.flops, entry.reason = estimate.flops(entry.pair), None
-    if renderer.denoises and chosen:
-        log.info("rendering %d pairs: about %s, %s", len(chosen), in_words(estimate.hours(chosen)), estimate.assumption)
-    write_results(plan)
-
-    is_over_budget, saved, work = len(chosen) < len(ready), time.monotonic(), plan.folder.state / "work"
-    items = _render_items(plan, chosen)
+    renderer, is_over_budget, saved, work = plan.renderer, False, time.monotonic(), plan.folder.state / "work"
+    items = _render_items(plan, entries)
     results = executor.run(items, stages, count_stored=lambda: len(files_under(work)), outages_fail_items=True)
-    for ((item, error),) in progress(results, len(chosen), "rendering pairs"):
+    for ((item, error),) in progress(results, len(entries), "rendering pairs"):
         plan.settle(item.pair, item.record, error.reason if error else None)
         is_over_budget |= item.is_over_budget
         if time.monotonic() - saved > RESULTS_SECONDS:
             write_results(plan)
             saved = time.monotonic()
-    if is_over_budget:
-        log.info("--max-gpu-hours %g is reached; run the command again to go on", gpu_hours)
+    return is_over_budget
 
 
 def _render_items(plan: CatalogPlan, entries: list[Entry]) -> Iterator[RenderItem]:

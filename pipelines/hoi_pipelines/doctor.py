@@ -5,23 +5,29 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Literal, NamedTuple, TypeVar
 from unittest.mock import patch
 
 import ray
 from upath import UPath
 
-from hoi_core.errors import InputError, last_line, reason_of
+from hoi_core.errors import InputError, RunFailed, last_line, reason_of
 from hoi_core.machine import Machine, describe_machine, installed_versions
-from hoi_core.models.loading import ModelRef, check_access, unreachable
+from hoi_core.models.loading import ModelRef, check_access, revision_of, unreachable
 from hoi_core.recipe import STAGES, Recipe
-from hoi_core.store import home, require_folder
+from hoi_core.render.renderer import Renderer
+from hoi_core.store import atomic_write, home, require_folder
+from hoi_core.studio.trial import VIDEO, Trial, TrialStage
 from hoi_pipelines.cluster.nodes import ask, node_ids, slots, worker_resources
+from hoi_pipelines.cluster.pools import rendering_pools
 from hoi_pipelines.cluster.ray_internals import can_grow
 from hoi_pipelines.cluster.session import is_embedded, ray_session
 from hoi_pipelines.cluster.shared_paths import REMEDY, on_the_drivers_disk, troubles_by_node
+from hoi_pipelines.executor import JobStage, open_executor
 from hoi_pipelines.mlflow_runs import connect, tracking_uri
 
+Verdict = Literal["ok", "warn", "fail"]
 Finding = TypeVar("Finding")
 GIB = 1 << 30
 LEAST_SHARED_MEMORY = 8 * GIB  # for Ray's object store and NCCL; a container gets 64 MiB unless it asks
@@ -31,7 +37,7 @@ IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOU
 
 class Check(NamedTuple):
     topic: str
-    verdict: Literal["ok", "warn", "fail"]
+    verdict: Verdict
     finding: str
     remedy: str = ""
 
@@ -42,18 +48,21 @@ class _Node(NamedTuple):
     home_trouble: str | None
 
 
-def diagnose(recipe: Recipe, storage: list[UPath]) -> Iterator[Check]:
+def diagnose(recipe: Recipe, storage: list[UPath], renderer: Renderer | None, out: UPath) -> Iterator[Check]:
+    """With a `renderer`, it checks for rendering and not for training, and leaves a trial's pictures in `out`."""
     with ExitStack() as stack:
         try:
             stack.enter_context(ray_session())
         except InputError as error:
             yield Check("ray", "fail", str(error), "run this through `ray job submit`, or unset RAY_ADDRESS")
         else:
-            yield from _check_cluster(recipe, storage)
+            yield from (checks := list(_check_cluster(recipe, storage, renderer)))
+            if renderer and not any(check.verdict == "fail" and check.topic != "storage" for check in checks):
+                yield from try_renderer(renderer, out)
     yield _check_mlflow()
 
 
-def _check_cluster(recipe: Recipe, storage: list[UPath]) -> Iterator[Check]:
+def _check_cluster(recipe: Recipe, storage: list[UPath], renderer: Renderer | None) -> Iterator[Check]:
     answers = ask(ids := node_ids(), _describe_node)
     nodes = {name: answer for name, answer in answers.items() if isinstance(answer, _Node)}
     where = "embedded in this process" if is_embedded() else f"a cluster of {len(answers)}"
@@ -64,8 +73,9 @@ def _check_cluster(recipe: Recipe, storage: list[UPath]) -> Iterator[Check]:
     if nodes:
         yield from _check_versions(nodes)
         yield from _check_gpus(nodes)
-        yield from _check_models({name: ids[name] for name in nodes}, recipe)
-    yield _check_room(recipe)
+        yield from _check_models({name: ids[name] for name in nodes}, recipe, renderer)
+    if not renderer:
+        yield _check_room(recipe)
     for trouble, names in _grouped({name: node.home_trouble for name, node in nodes.items()}):
         yield Check("storage", "fail", f"on {names}, {trouble}", "point HOI_HOME at a writable disk")
     for folder in storage:
@@ -121,9 +131,10 @@ def _check_gpus(nodes: dict[str, _Node]) -> Iterator[Check]:
         yield Check("gpus", "ok", listed or "none")
 
 
-def _check_models(ids: dict[str, str], recipe: Recipe) -> Iterator[Check]:
-    wanted = [ModelRef(name, None, "config.json") for name in (recipe.tracking.model, recipe.tracking.detector)]
-    wanted += [ModelRef(base.model, base.revision, "transformer/config.json") for base in recipe.bases(STAGES)]
+def _check_models(ids: dict[str, str], recipe: Recipe, renderer: Renderer | None) -> Iterator[Check]:
+    wanted = [ModelRef(name, None, "config.json") for name in recipe.tracking.models]
+    bases = [ModelRef(base.model, revision_of(base), "transformer/config.json") for base in recipe.bases(STAGES)]
+    wanted += renderer.downloads if renderer else bases
     answers = ask(ids, check_access, wanted)
     for index, (model, *_) in enumerate(wanted):
         obstacles = {
@@ -164,6 +175,37 @@ def _check_storage(ids: dict[str, str], folder: UPath) -> Iterator[Check]:
         yield Check("storage", "fail", trouble_to_come, REMEDY)
     elif not any(troubles.values()):
         yield Check("storage", "ok", f"every node can write to {folder}")
+
+
+def try_renderer(renderer: Renderer, out: UPath) -> Iterator[Check]:
+    """Renders a studio swap on a worker such as a catalog's, and judges it against the truth."""
+    try:
+        with open_executor(renderer.recipe) as executor:
+            pools = rendering_pools(renderer.recipe, renderer.denoises, executor.capacity())
+            pool = pools["render" if renderer.denoises else "encode"].at_most(1)
+            stages = [JobStage(partial(TrialStage, renderer, pool.device), pool)]
+            (((trial, error),),) = executor.run([Trial()], lambda _: stages)
+        if error:
+            raise RunFailed(error.reason)
+    except (InputError, RunFailed) as failure:
+        yield Check("swap", "fail", f"{renderer.name} did not render: {failure}", "mend that, and run this again")
+        return
+    for name, content in trial.files.items():
+        with atomic_write(out / name) as file:
+            file.write_bytes(content)
+    speed = (
+        f"{trial.frames} frames in {trial.seconds:.1f} s on {trial.device}, after {trial.load_seconds:.0f} s to load"
+    )
+    yield Check("swap", "ok", f"{speed}; peak memory {trial.peak_bytes / GIB:.1f} GiB")
+    assert trial.scores
+    scores = (
+        f"{trial.psnr:.1f} dB against the truth in the hole, where the unedited video has {trial.unedited_psnr:.1f}"
+    )
+    scores += f"; product {trial.scores.product:.0%}" + "".join(f"; flagged {flag}" for flag in trial.scores.flags)
+    is_wrong = trial.psnr <= trial.unedited_psnr or "product" in trial.scores.flags
+    verdict: Verdict = "fail" if is_wrong else "warn" if trial.scores.flags else "ok"
+    yield Check("swap", verdict, scores, "" if verdict == "ok" else "look at the pictures before you spend GPU hours")
+    yield Check("swap", "ok", f"pictures: {out / VIDEO}")
 
 
 def _check_mlflow() -> Check:

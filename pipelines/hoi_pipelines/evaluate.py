@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -11,14 +11,15 @@ from upath import UPath
 from hoi_core.catalog.folder import Folder
 from hoi_core.catalog.plan import Request
 from hoi_core.dataset.footage import Footage
-from hoi_core.errors import MOST_REASONS_PRINTED, InputError
+from hoi_core.errors import MOST_REASONS_PRINTED, InputError, reading_input
 from hoi_core.evaluation.cases import STATE, Case, find_results
 from hoi_core.evaluation.folder import check_folder, publish_photos
 from hoi_core.evaluation.leakage import TrainingIndex
 from hoi_core.evaluation.report import Findings
 from hoi_core.evaluation.scoring import VideoMetrics
-from hoi_core.evaluation.stages import EvalInputItem, EvalInputStage, ScoreItem, ScoreStage
+from hoi_core.evaluation.stages import EvalInputItem, EvalInputStage, ScoreItem, ScoreStage, write_true_keyframe
 from hoi_core.evaluation.summary import ScoredCase, rank_products, summarise
+from hoi_core.inputs.preparer import InputPreparer
 from hoi_core.lease import lease
 from hoi_core.progress import progress
 from hoi_core.recipe import Recipe
@@ -41,6 +42,7 @@ class Evaluation:
     out: UPath
     cache: UPath
     frames: int | None
+    true_keyframe: bool = False
 
 
 def evaluate(job: Evaluation) -> Findings:
@@ -56,6 +58,8 @@ def evaluate(job: Evaluation) -> Findings:
                 every, left_out = _prepare_inputs(executor, job, footage)
                 ready = [one for one in every if not one.errors]
                 publish_photos(job.out, [one.case for one in ready])
+                if job.true_keyframe:
+                    ready = _with_true_keyframes(job, ready)
                 for role, method in job.methods.items():
                     if ready:
                         _collect_videos(job, role, method, ready)
@@ -142,6 +146,20 @@ def _leak_in(item: EvalInputItem, indices: dict[str, TrainingIndex]) -> str | No
             if clip := index.original_of(stored["frames"], float(stored["fps"])):
                 return f"the {role} was trained on a copy of this footage, {clip}"
     return None
+
+
+def _with_true_keyframes(job: Evaluation, scored: list[ScoredCase]) -> list[ScoredCase]:
+    """Gives each case its true first frame. Returns those whose truth could be read."""
+    inputs = InputPreparer(job.recipe.tracking, job.cache)
+    for one in progress(scored, len(scored), "taking the true first frames"):
+        try:
+            with reading_input():
+                path = write_true_keyframe(one.case, inputs, job.recipe, job.frames, job.out)
+        except InputError as error:
+            one.errors = dict.fromkeys(job.methods, str(error))
+        else:
+            one.case = one.case.model_copy(update={"pair": replace(one.case.pair, keyframe=str(path))})
+    return [one for one in scored if not one.errors]
 
 
 def _collect_videos(job: Evaluation, role: str, method: Renderer | UPath, scored: list[ScoredCase]) -> None:

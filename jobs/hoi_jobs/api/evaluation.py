@@ -26,6 +26,7 @@ def evaluate(
     products: Url | None = None,
     pairs: Url | None = None,
     task: Literal["self", "cross"] | None = None,
+    true_keyframe: bool = False,
     frames: Frames = 81,
     baseline: Url | None = None,
     baseline_overrides: Overrides = (),
@@ -46,6 +47,8 @@ def evaluate(
     table = read_table(locate(pairs), TruePair) if pairs else None
     tasks: list[EvalTask] = [task] if task else ["cross"] if table else list(TASKS) if photos else ["self"]
     cases = list_cases(videos, photos, table, tasks, root)
+    if true_keyframe and (unknown := [case for case in cases if case.task == "cross" and not case.truth]):
+        raise InputError(f"--true-keyframe needs a truth, and {unknown[0].name} has none: add it, or give --task self")
     from hoi_core.render.renderer import Renderer
 
     methods: dict[str, Renderer | UPath] = {}
@@ -73,7 +76,8 @@ def evaluate(
     from hoi_core.evaluation.report import PAGE
     from hoi_pipelines.evaluate import Evaluation, evaluate
 
-    found = evaluate(Evaluation(cases, methods, shared, root, output_folder(cache or root / STATE / "cache"), frames))
+    tracks = output_folder(cache or root / STATE / "cache")
+    found = evaluate(Evaluation(cases, methods, shared, root, tracks, frames, true_keyframe))
     text = "\n".join(found.as_text())
     result = Evaluated(
         str(root / PAGE), list(found.summary()), found.objections, len(found.errors), text, found.left_out

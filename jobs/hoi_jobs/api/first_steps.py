@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pydantic import PositiveInt
 
 from hoi_core.errors import InputError
-from hoi_core.store import locate
+from hoi_core.store import home, locate
 from hoi_jobs.api.arguments import Url, job, output_folder
 from hoi_jobs.api.results import Diagnosis, JobFailed, Written
-from hoi_jobs.resolve import Overrides, open_recipe
+from hoi_jobs.resolve import Overrides, open_model, open_recipe
 
 
 @job
@@ -31,13 +31,20 @@ def demo(
 
 
 @job
-def doctor(*, storage: Sequence[Url] = (), recipe: Url | None = None, overrides: Overrides = ()) -> Diagnosis:
-    """Checks that every node could run the recipe. It raises `JobFailed` if a check fails."""
+def doctor(
+    *, model: Url | None = None, storage: Sequence[Url] = (), recipe: Url | None = None, overrides: Overrides = ()
+) -> Diagnosis:
+    """Checks that every node could train the recipe, or tries a `model` on a swap. A failure raises `JobFailed`."""
     from hoi_pipelines.cluster.session import cluster_address
     from hoi_pipelines.doctor import diagnose
 
-    chosen = open_recipe(recipe or ("wan14b" if cluster_address() else "small"), overrides)
-    result = Diagnosis([check._asdict() for check in diagnose(chosen, [locate(url) for url in storage])])
+    renderer = open_model(model, recipe, overrides) if model else None
+    chosen = (
+        renderer.recipe if renderer else open_recipe(recipe or ("wan14b" if cluster_address() else "small"), overrides)
+    )
+    folders = [locate(url) for url in storage]
+    out = (folders[0] if folders else home()) / "doctor" / (renderer.digest if renderer else "")
+    result = Diagnosis([check._asdict() for check in diagnose(chosen, folders, renderer, out)])
     if failed := sum(check["verdict"] == "fail" for check in result.checks):
         raise JobFailed(f"{failed} of {len(result.checks)} checks failed", result)
     return result

@@ -34,6 +34,8 @@ def reenact(
     height_cm: Centimetres = None,
     object_height_cm: Centimetres = None,
     shift: ShiftCell = None,
+    keyframe: Url | None = None,
+    description: str | None = None,
     seed: int = 0,
     audio: Url = "keep",
     product_box: BoxCell = None,
@@ -49,12 +51,14 @@ def reenact(
 
     cells = {"box": box, "point": point, "text": text, "at": at, "corrections": corrections}
     urls = {"video": video, "mask": mask, "fingers": fingers, "keep_mask": keep}
+    photo = {"id": "", "image": str(locate(product)), "box": product_box, "description": description}
     placing = {"scale": scale, "rotate": rotate, "height_cm": height_cm, "shift": shift}
     swap = Swap(
         _video_row(urls, cells | {"object_height_cm": object_height_cm}, start, end),
-        ProductRow.model_validate({"id": "", "image": str(locate(product)), "box": product_box} | placing),
+        ProductRow.model_validate(photo | placing),
         seed,
         "keep" if audio == "keep" else "drop" if audio == "drop" else locate(audio),
+        str(locate(keyframe)) if keyframe else None,
     )
     tracks, result = output_folder(cache or home() / "cache"), output(out)
     reenact(swap, open_model(model, recipe, overrides), tracks, result, overwrite)
@@ -107,6 +111,7 @@ def catalog(
     pairs: Url | None = None,
     limit: PositiveInt | None = None,
     max_gpu_hours: PositiveFloat | None = None,
+    keyframes_only: bool = False,
     dry_run: bool = False,
     refresh: Literal["all"] | None = None,
     prune: bool = False,
@@ -130,9 +135,8 @@ def catalog(
     from hoi_core.catalog.plan import Request
 
     opened = open_model(model, recipe, overrides)
-    request = Request(
-        listed, opened, Folder(root), tracks, limit, max_gpu_hours, bool(refresh), prune, confirm_prune=confirm_prune
-    )
+    options: dict[str, Any] = {"confirm_prune": confirm_prune, "keyframes_only": keyframes_only}
+    request = Request(listed, opened, Folder(root), tracks, limit, max_gpu_hours, bool(refresh), prune, **options)
     if dry_run:
         tally, lines = estimate.dry_run(request)
         return Catalogued(*tally, text="\n".join(lines))
