@@ -1,12 +1,13 @@
 """Cuts a product out of its photo, or out of a tracked frame as a training pair's reference."""
 
 import logging
+import math
 
 import cv2
 import numpy as np
 from PIL import Image
 
-from hoi_core.arrays import Boxes, Frame, Mask
+from hoi_core.arrays import Array, Boxes, Frame, Mask
 from hoi_core.errors import InputError
 from hoi_core.layout.geometry import BoxTrack, corners, side
 from hoi_core.layout.product import Product
@@ -16,13 +17,18 @@ from hoi_core.media.photo import full_size
 from hoi_core.store import locate
 from hoi_core.tables.rows import ProductRow
 from hoi_core.tracking.alpha import has_clear_pixels, is_framed_photo, without_debris
+from hoi_core.tracking.backdrop import Backdrop, fit_backdrop
+from hoi_core.tracking.doubt import Doubts, backdrop_doubts, outline_doubts, scene_doubts
+from hoi_core.tracking.gaps import continuation, foreign_gaps
+from hoi_core.tracking.packshot import matte, product_boxes, rough_outline, separate
 from hoi_core.tracking.sam import Prompt, Sam, bounding_rect, full_mask, stability, without_specks
 from hoi_core.tracking.target import Box, check_box
 
 log = logging.getLogger(__name__)
 
 WORKING_SIDE = 1536  # larger photos are scaled down to this first
-NO_OBJECT = "found no object in the product photo: give a product box, or a photo with transparency"
+ADVICE = "give a product box, or a photo with transparency"
+NO_OBJECT = f"found no object in the product photo: {ADVICE}"
 FINGER_GAP = 0.4  # of the object's side: narrower notches in its mask are taken for fingers
 
 
@@ -72,15 +78,40 @@ def _masked(photo: Image.Image, url: str) -> Image.Image:
 
 
 def cut_out(photo: Image.Image, sam: Sam, box: Box | None = None) -> Product:
-    """Segments the object in `box` with SAM; without a box, the main object."""
+    """Cuts out the object in `box`, or without one the main object, and warns if the result is doubtful."""
     image, box = _working_image(photo, box and _reduced_box(box, photo))
-    x0, y0, x1, y1 = box or bounding_rect(_main_object(image, sam))
-    mask = _clean_mask(sam.segment(image, (x0, y0, x1, y1)))  # a second pass, on a crop, gives finer edges
+    backdrop = fit_backdrop(image)
+    rgba, doubts = _cut_from_backdrop(image, backdrop, sam, box) if backdrop else _cut_from_scene(image, sam, box)
+    doubt = round(math.hypot(*doubts.values()), 2)  # several small doubts add up
+    if doubt > 1:
+        log.warning("the product's cut-out is doubtful, since %s: %s", max(doubts, key=doubts.__getitem__), ADVICE)
+    return Product(Image.fromarray(rgba), doubt)
+
+
+def _cut_from_backdrop(image: Frame, backdrop: Backdrop, sam: Sam, box: Box | None) -> tuple[Array, Doubts]:
+    if not (boxes := [box] if box else product_boxes(backdrop)):
+        raise InputError(NO_OBJECT)
+    outlines = [rough_outline(image, backdrop, sam, each) for each in boxes]
+    best = int(np.argmax([fit for _, fit in outlines]))
+    separation = separate(image, backdrop, outlines[best][0], boxes[0])
+    if not dilate(mask := separation.mask, -1).any():
+        raise InputError(NO_OBJECT)
+    return matte(image, backdrop, mask), outline_doubts(image, mask, boxes[best]) | backdrop_doubts(separation)
+
+
+def _cut_from_scene(image: Frame, sam: Sam, box: Box | None) -> tuple[Array, Doubts]:
+    rough = None
+    if not box:
+        rough = _main_object(image, sam)
+        box = bounding_rect(rough := rough | continuation(rough, image))
+    mask = _clean_mask(sam.segment(image, box))  # a second pass, on a crop, gives finer edges
     if not mask.any():
         raise InputError(NO_OBJECT)
+    mask |= foreign_gaps(mask, image)
     fringe = 0.004 * np.sqrt(mask.sum())  # edge pixels are part background
     alpha = cv2.GaussianBlur(255 * dilate(mask, -1.5 * fringe).astype(np.uint8), (0, 0), max(fringe, 0.5))
-    return Product(Image.fromarray(np.dstack([image, alpha])))
+    doubts = outline_doubts(image, mask, box) | scene_doubts(image, mask, mask if rough is None else rough)
+    return np.dstack([image, alpha]), doubts
 
 
 def _working_image(photo: Image.Image, box: Box | None) -> tuple[Frame, Box | None]:

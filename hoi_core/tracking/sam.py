@@ -66,10 +66,17 @@ def stability(logits: Array) -> Array:
 
 
 def box_fits(logits: Array, ious: Array, rect: Rect, box: Box) -> Array:
-    """Rates masks (K, h, w) over `rect` as the whole object in `box`: (K,) from 0 to 1. A part does not span it."""
+    """Rates masks (K, h, w) over `rect` as the whole object in `box`: (K,) from 0 to 1.
+
+    SAM's own IoU score is not enough: garbage is unstable, a part does not span the box, and background spills out.
+    """
     scale = np.tile(np.subtract(rect[2:], rect[:2]) / logits.shape[:0:-1], 2)
     spans = [rect[:2] * 2 + scale * bounding_rect(without_specks(own > 0)) for own in logits]
-    return ious * np.sqrt([box_iou(tuple(span), box) for span in spans] * stability(logits))
+    x0, y0, x1, y1 = np.rint((np.array(box) - rect[:2] * 2) / scale).clip(0).astype(int)
+    beyond = np.ones(logits.shape[1:], bool)
+    beyond[y0:y1, x0:x1] = False
+    spills = (logits[:, beyond] > 0).sum(axis=1) / max(beyond.sum(), 0.05 * beyond.size)
+    return ious * np.sqrt([box_iou(tuple(span), box) for span in spans] * stability(logits)) * (1 - spills)
 
 
 def full_mask(logits: Array, rect: Rect, shape: tuple[int, ...]) -> Mask:
@@ -102,15 +109,20 @@ class Sam:
 
     def segment(self, image: Frame, box: Box) -> Mask:
         """Segments the object in `box`, on a crop around it."""
+        return self.segment_rated(image, box)[0]
+
+    def segment_rated(self, image: Frame, box: Box) -> tuple[Mask, float]:
+        """Like `segment`, with how well the mask fits the box, from 0 to 1."""
         x0, y0, x1, y1 = box
         rect = square_around((x0 + x1) / 2, (y0 + y1) / 2, 1.5 * max(x1 - x0, y1 - y0) + 16, image.shape)
         # A slightly wider box takes in a knob or a spout that `box` cuts off.
         logits, ious = self.propose(image, rect, [Prompt.box(*box), Prompt.box(*grown(box, 0.06))])
         logits = np.concatenate(logits)  # (6, h, w)
         fits = box_fits(logits, ious.ravel(), rect, box)
-        # Of about equally good masks the largest is the whole: the mug with its handle.
-        good = logits[fits >= fits.max() - 0.06]
-        return without_specks(full_mask(good[(good > 0).sum(axis=(1, 2)).argmax()], rect, image.shape), 0.005)
+        # Of about equally good masks a clearly larger one is the whole: the mug with its handle.
+        areas = (logits > 0).sum(axis=(1, 2)) * (fits >= fits.max() - 0.06)
+        best = (fits * (areas >= 0.96 * areas.max())).argmax()
+        return without_specks(full_mask(logits[best], rect, image.shape), 0.005), float(fits[best])
 
     def segment_at(self, image: Frame, x: float, y: float) -> Mask:
         """The whole object under a point. SAM scores a logo or a label higher, so the largest stable mask wins."""
