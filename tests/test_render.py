@@ -164,6 +164,10 @@ def test_finishing_keeps_known_hands_and_leaves_no_seam_whatever_the_view_shows(
     result = finish_frame(source, np.full((96, 128, 3), 200, np.uint8), view, layout, 0, RECIPE.paste).astype(int)
     assert np.abs(result - source)[dilate(shot.hand, -3)].max() <= 1
     product = layout.product.draw(layout.boxes[0], swap.scene.view)[..., 3] > 0
+    photo = 255 * layout.product.draw(layout.boxes[0], swap.scene.view)[..., :3]
+    assert (
+        np.abs(result - photo)[dilate(product, -4) & ~dilate(shot.hand, 10)].max() <= RECIPE.paste.photo_within / 2 + 1
+    )
     uncovered = shot.product & ~product & ~dilate(shot.hand, 3)
     assert uncovered.sum() > 50
     assert np.abs(result - wall)[uncovered].max() <= 2

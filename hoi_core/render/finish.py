@@ -1,7 +1,8 @@
 """Pastes a rendered crop back, with the fine detail that the view was too coarse for.
 
-Where the view agrees with the photo, but for detail, it shows the product and no finger. Where the hole knows the
-hands, they and the scene beside the old object are the source's; otherwise the view says where those show.
+Where the view agrees with the photo, but for detail, it shows the product and no finger; where it agrees with the
+source, beside the old object, nothing has changed. If the hole knows the hands, masks tell all that, and the view
+gives only the product's lighting and what the old object hid.
 """
 
 from dataclasses import dataclass
@@ -65,10 +66,9 @@ def _with_known_hands(layers: _Layers, hands: Mask, settings: Paste) -> Array:
     """Stacks the background, the photo under the result's lighting, and the source's hands with their shadow."""
     alpha, near_hands = layers.alpha, dilate(hands, BLUR * layers.pixel)  # their blur in the view would leave a halo
     product = alpha * layers.result
-    if settings.photo_within:
-        to_photo, clear = layers.photo - product, alpha * ~near_hands[..., None]
-        lighting = _weighted_blur(to_photo, clear, TOKEN_BLUR * layers.pixel)
-        product += _agreement(lighting, settings.photo_within) * (to_photo - alpha * lighting)
+    if limit := settings.photo_within / 2:  # no finger is left to draw, so a larger difference is a smudge
+        lighting = _weighted_blur(product - layers.photo, alpha * ~near_hands[..., None], TOKEN_BLUR * layers.pixel)
+        product = layers.photo + alpha * lighting.clip(-limit, limit)
     if layers.old is None:
         return product + (1 - alpha) * layers.result
     hands = hands & ~dilate(layers.old, 1)  # the old object tints their rim
