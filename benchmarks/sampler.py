@@ -76,7 +76,7 @@ def stock_sampler(transformer, family, prompts, given, bucket):
 
 def compare(size, steps, guidance, whole=WHOLE_FRAME, view=VIEW, repeats=3, settings=()):
     """Returns how many times faster we are on the whole frame and on the view, and the outputs' relative difference."""
-    sampling = f"video={{training: {{prompt_dropout: 0.1}}, sampling: {{steps: {steps}, guidance: {guidance}}}}}"
+    sampling = f"video={{sampling: {{steps: {steps}, guidance: {guidance}}}}}"
     family, config = wan(size, sampling, *settings)
     stock = random_wan(family, config, compute_dtype(family.recipe.cluster))
     prompts = {"text": torch.randn_like(family.blank_prompts(config)["text"], device=DEVICE)}

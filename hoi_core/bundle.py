@@ -53,13 +53,14 @@ class Bundle:
     def check_fits(self, recipe: Recipe, stages: tuple[Stage, ...] = STAGES, rendering: bool = True) -> None:
         """Refuses a recipe that these weights and embedded prompts were not made for."""
         for stage in stages:
+            if stage not in self.stages:
+                raise InputError(f"bundle {self.folder} has no {stage} DiT, so it needs pretrained_keyframes")
             ours, theirs = (one.dump_stage(stage, Affects.ARCHITECTURE) for one in (self.recipe, recipe))
             if changes := differences(ours, theirs):
                 raise InputError(f"bundle {self.folder} does not fit the recipe, in which {'; '.join(changes)}")
-            if rendering and recipe.model_of(stage).sampling.guidance > 1 and not self.stages[stage]["prompt_dropout"]:
-                raise InputError(
-                    f"bundle {self.folder} was trained without prompt dropout, so {stage} guidance must be 1"
-                )
+            is_guided = rendering and recipe.model_of(stage).sampling.product_guidance > 1
+            if is_guided and not self.stages[stage].get("product_dropout"):
+                raise InputError(f"bundle {self.folder} had no product dropout, so {stage} product guidance must be 1")
 
     @cached_property
     def _file_digests(self) -> dict[str, str]:

@@ -72,6 +72,7 @@ class Views(Section):
     crop: bool = True
     margin: Share = 0.05
     short_side: PositiveInt | None = None
+    own_scale: Annotated[bool, Legacy(False)] = True
 
     @model_validator(mode="after")
     def _fits_the_codec(self) -> Self:
@@ -95,8 +96,13 @@ class Clips(Section):
 
     longest: PositiveFloat = 20
     least_area: Share = 0.001
+    max_fps: Annotated[PositiveFloat | None, Legacy(None), Affects.CLIPS | Affects.LATENTS] = 40
     keep_doubtful: Annotated[bool, Legacy(True)] = False
     drop_duplicates: Annotated[bool, Affects.NOTHING] = True
+
+    def stride(self, fps: float) -> int:
+        """A window takes every so many frames of a clip."""
+        return math.ceil(fps / (self.max_fps or fps))
 
 
 class Actors(Section):
@@ -145,6 +151,8 @@ class Training(Section):
     outside_weight: Share = 1
     huber: PositiveFloat | None = None
     prompt_dropout: Share = 0
+    product_dropout: Share = 0
+    short_windows: Annotated[Share, Legacy(0)] = 0.15
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
     lora: Lora | None = None
 
@@ -153,6 +161,7 @@ class Sampling(Section):
     steps: PositiveInt
     shift: PositiveFloat | None = None
     guidance: Annotated[float, Field(ge=1)] = 1
+    product_guidance: Annotated[float, Field(ge=1)] = 1
     euler: bool = False
     lora: str | None = None
     fp8: bool = False
@@ -163,6 +172,11 @@ class Sampling(Section):
     @classmethod
     def _means_the_same_on_workers(cls, url: str | None) -> str | None:
         return url and str(locate(url))
+
+    @property
+    def branches(self) -> int:
+        """Forward passes in a step."""
+        return 1 + (self.guidance > 1) + (self.product_guidance > 1)
 
     @property
     def is_cached(self) -> bool:
@@ -194,8 +208,8 @@ class Dit(Section):
             raise ValueError("codec.kind vae needs a base to take the VAE from")
         if self.base and self.training.muon:
             raise ValueError("training.muon holds whole matrices on every worker, so it is not for a base model")
-        if self.sampling.guidance > 1 and not self.training.prompt_dropout:
-            raise ValueError("sampling.guidance above 1 needs a model trained with training.prompt_dropout")
+        if self.sampling.product_guidance > 1 and not self.training.product_dropout:
+            raise ValueError("sampling.product_guidance above 1 needs a model trained with training.product_dropout")
         return self
 
 
@@ -203,8 +217,14 @@ class KeyframeDit(Dit):
     family: Annotated[str, DEFINES_THE_DIT | Affects.LATENTS] = "flux"
     conditioning: Annotated[Literal["channels", "tokens"], DEFINES_THE_DIT] = "channels"
     panel: Annotated[Share, Affects.LATENTS | Affects.WEIGHTS | Affects.DIT_PIXELS] = 0.5
+    own_view: Annotated[bool, Legacy(False), Affects.LATENTS | Affects.WEIGHTS | Affects.DIT_PIXELS] = True
+    side: Annotated[Side, Affects.LATENTS | Affects.WEIGHTS | Affects.DIT_PIXELS] = 768
     embedded_guidance: Annotated[float, Affects.WEIGHTS | Affects.DIT_PIXELS] = 1
     text_tokens: Annotated[PositiveInt, DEFINES_THE_DIT] = 512
+
+    def view_size(self, bucket: tuple[int, int]) -> tuple[int, int]:
+        """The size at which a key frame is made, if its window has this bucket."""
+        return (self.side, self.side) if self.own_view else bucket
 
     def panel_width(self, view_width: int) -> int:
         """The width of the product's half of the key-frame canvas, in pixels that make whole tokens."""
@@ -312,6 +332,7 @@ class Upkeep(Section):
     checkpoint_every: PositiveInt = 500
     checkpoint_minutes: PositiveFloat | None = 30
     keep_checkpoints: PositiveInt = 2
+    keep_best: bool = True
     max_skipped_steps: PositiveInt = 5
 
 
@@ -370,6 +391,15 @@ class Recipe(Section):
     def uses_hands(self) -> bool:
         """Whether its layout needs the hands' masks."""
         return self.placement.uses_hands or self.hole.uses_hands
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        """The DiTs that it trains."""
+        return ("video",) if self.pretrained_keyframes else STAGES
+
+    def window_span(self, fps: float) -> int:
+        """How many frames of a clip one training window reaches over."""
+        return self.clips.stride(fps) * (self.views.window - 1) + 1
 
     def dump_stage(self, stage: Stage, effects: Affects) -> dict[str, Any]:
         """Like `dump`, without the other stage's section."""

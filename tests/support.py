@@ -63,7 +63,7 @@ def recipe_of(name="small", *overrides):
 def on_tiny_hub(name, hub):
     """Overrides that run a full-size recipe on a CPU, with tiny checkpoints of the same kinds."""
     bases = [f"{stage}.base.model={hub[recipe_of(name).model_of(stage).base.model]}" for stage in STAGES]
-    return [*QUICK, *bases, "cluster={workers: 1, gpu: false, cpus: 1, shard_size: null}"]
+    return [*QUICK, *bases, "keyframe.side=64", "cluster={workers: 1, gpu: false, cpus: 1, shard_size: null}"]
 
 
 def as_flags(overrides):

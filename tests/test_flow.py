@@ -66,7 +66,32 @@ def test_the_huber_loss_is_linear_in_large_errors():
 
 
 def test_guidance_moves_away_from_the_negative_prompt():
-    denoiser = oracle("video", "video={sampling: {guidance: 3, euler: true}, training: {prompt_dropout: 0.1}}")
+    denoiser = oracle("video", "video={sampling: {guidance: 3, euler: true}}")
     denoiser.prompts = {"text": torch.tensor([1.0, 0.0]).view(2, 1, 1, 1, 1)}  # the clean value that each asks for
     denoiser.family.predict = lambda _, noisy, sigma, cond: (noisy - cond["text"]) / sigma.view(-1, 1, 1, 1, 1)
     assert torch.allclose(sample(denoiser, {"condition": CONDITION}, SEEDS), torch.tensor(3.0), atol=1e-4)
+
+
+def test_product_guidance_moves_away_from_the_hole_without_its_product_and_adds_to_the_prompts():
+    settings = "video={sampling: {guidance: 3, product_guidance: 2, euler: true}, training: {product_dropout: 0.1}}"
+    denoiser = oracle("video", settings)
+    denoiser.prompts = {"text": torch.tensor([1.0, 0.0]).view(2, 1, 1, 1, 1)}
+    denoiser.family.predict = lambda _, noisy, sigma, cond: (
+        (noisy - cond["text"] - cond["condition"]) / sigma.view(-1, 1, 1, 1, 1)
+    )
+    condition = (10 + 5 * INSIDE).expand_as(DATA)  # the product adds 5 to its surroundings
+    sampled = sample(denoiser, {"condition": condition, "hole": HOLE}, SEEDS)
+    assert torch.allclose(sampled, 3 + 10 + 2 * 5 * INSIDE, atol=1e-3)
+
+
+def test_dropout_takes_the_product_and_its_photo_from_that_share_of_samples():
+    denoiser, seen = oracle("keyframe", "keyframe.training.product_dropout=0.25"), []
+    denoiser.family.predict = lambda _, noisy, sigma, cond: seen.append(cond) or noisy
+    batch = {name: tensor[:1].expand(400, -1, -1, -1, -1) for name, tensor in (BATCH | {"photo": DATA}).items()}
+    flow_loss(denoiser, batch, range(400))
+    (cond,) = seen
+    is_dropped = ~cond["photo"].flatten(1).any(dim=1)
+    assert is_dropped.float().mean() == pytest.approx(0.25, abs=0.06)
+    assert torch.equal(cond["condition"][~is_dropped], batch["condition"][~is_dropped])
+    assert torch.equal(cond["condition"][..., 2:], batch["condition"][..., 2:])
+    assert cond["condition"][is_dropped][..., :2].std(dim=(3, 4)).max() < 1e-6

@@ -10,7 +10,7 @@ from hoi_core.layout.adjustment import Adjustment
 from hoi_core.layout.hole import anchor_colour, paste_back
 from hoi_core.layout.placement import plan_swap
 from hoi_core.layout.product import Product
-from hoi_core.layout.view import View, chain_windows, plan_views
+from hoi_core.layout.view import View, chain_windows, keyframe_view, plan_views
 from hoi_core.recipe import Views
 from hoi_core.tracking.boxes import fit_boxes
 from support import box_mask, recipe_of
@@ -76,15 +76,15 @@ def test_pixels_outside_the_hole_equal_the_source(box, product, recipe, seed):
     assert (result[weights == 1] == 255).all()
 
 
-@given(st.lists(boxes, min_size=1, max_size=12), products, st.booleans())
-def test_views_hold_their_holes_at_one_scale_and_never_enlarge(old, product, crop):
+@given(st.lists(boxes, min_size=1, max_size=12), products, st.booleans(), st.booleans())
+def test_views_hold_their_holes_and_never_enlarge(old, product, crop, own_scale):
     holes = layout_of([box_mask(box, SHAPE) for box in old], product, OURS).holes
-    settings = Views(window=5, buckets=[(32, 32), (48, 96), (96, 64)], crop=crop)
+    settings = Views(window=5, buckets=[(32, 32), (48, 96), (96, 64)], crop=crop, own_scale=own_scale)
     windows = chain_windows(range(len(old)), 5)
     views = plan_views(holes.bounds, windows, SHAPE, settings)
     for window, view in zip(windows, views, strict=True):
         assert view.size in settings.buckets
-        assert view.pixel == pytest.approx(views[0].pixel, abs=1 / 32)
+        assert own_scale or view.pixel == pytest.approx(views[0].pixel, abs=1 / 32)
         assert view.pixel.min() >= 1
         for frame in window:
             outside = holes.weights(frame, WHOLE)
@@ -122,3 +122,20 @@ def test_the_colour_anchor_removes_a_cast_but_not_the_product():
     weights[:, :5] = 1
     wanted = np.where(weights[..., None] > 0, 200, sources).astype(np.uint8)
     assert np.array_equal(anchor_colour(wanted + np.uint8([9, 0, 4]), sources, weights), wanted)
+
+
+def test_one_wide_gesture_shrinks_only_its_own_window_and_a_view_stays_in_the_frame_if_it_can():
+    bounds = np.tile([100.0, 300, 300, 450], (13, 1))
+    bounds[6] = 0, 0, 576, 1024
+    settings = Views(window=5, buckets=[(640, 480), (480, 640)])
+    views = plan_views(bounds, chain_windows(range(13), 5), (1024, 576), settings)
+    assert [float(view.pixel.max()) for view in views] == pytest.approx([1, 1.6, 1])
+    assert views[0].size == (480, 640)
+
+
+@given(boxes)
+def test_a_key_frames_view_holds_its_hole_at_full_size(box):
+    holes = layout_of([box_mask(box, SHAPE)], Product(Image.new("RGBA", (9, 9), "red")), OURS).holes
+    view, outside = keyframe_view(holes.bounds[0], SHAPE, 768), holes.weights(0, WHOLE).copy()
+    outside[view.within(SHAPE).slices] = 0
+    assert view.size == (768, 768) and not outside.any()

@@ -8,7 +8,7 @@ from einops import rearrange
 from PIL import Image
 
 from hoi_core.layout.product import Product
-from hoi_core.models.conditioning import Conditioner, Window, to_pixels
+from hoi_core.models.conditioning import Conditioner, Window, _panel, to_pixels
 from hoi_core.models.families import family_of
 from hoi_core.models.flow import Denoiser, sample
 from hoi_core.models.loading import load_strictly
@@ -23,7 +23,6 @@ SETTINGS = [
     "keyframe.panel=0",
     "keyframe.embedded_guidance=30",
     "video.sampling.guidance=5",
-    "video.training.prompt_dropout=0.1",
     *for_both("sampling.steps=4"),
 ]
 
@@ -78,6 +77,33 @@ def case(request, hub):
     transformer = load_strictly(family.transformer_class(), folders[stage] / "transformer")
     denoiser = Denoiser(family, transformer, family.embed_prompts(folders[stage]))
     return denoiser, *(video_case if stage == "video" else keyframe_case)(recipe, conditioner, folders[stage])
+
+
+def test_klein_matches_its_pipeline_with_the_condition_and_the_photo_as_references(hub):
+    settings = ["keyframe.sampling={steps: 4, guidance: 4}", "keyframe.panel=1"]
+    recipe, folder = recipe_of("wan14b-klein", *on_tiny_hub("wan14b-klein", hub), *settings), hub["klein"]
+    family, conditioner = family_of(recipe, "keyframe"), Conditioner(recipe, {"keyframe": folder}, torch.device("cpu"))
+    transformer = load_strictly(family.transformer_class(), folder / "transformer")
+    denoiser, product = Denoiser(family, transformer, family.embed_prompts(folder)), Product(make_product(0))
+    scene = to_pixels(np.random.default_rng(1).integers(0, 256, (1, 64, 80, 3), np.uint8))
+    given = conditioner.keyframe(Window(scene, scene, torch.ones(1, 1, 1, 64, 80)), product)
+    pipeline = diffusers.Flux2KleinInpaintPipeline.from_pretrained(folder, is_distilled=False)
+    expected = pipeline(
+        prompt=recipe.keyframe.prompt,
+        image=(scene[:, :, 0] + 1) / 2,
+        mask_image=torch.ones(1, 1, 64, 80),
+        image_reference=(_panel(product, 80, 64)[:, :, 0].clamp(-1, 1) + 1) / 2,
+        **{"strength": 1.0, "num_inference_steps": 4, "guidance_scale": 4.0, "output_type": "latent"},
+        latents=torch.nn.functional.pixel_unshuffle(noise(1, 32, 8, 10), 2),
+    ).images
+    with torch.no_grad():
+        expected = pipeline.vae.decode(expected).sample.clamp(-1, 1)[:, :, None]
+
+    def difference(cond):
+        return (conditioner.autoencoders["keyframe"].decode(sample(denoiser, cond, [7])) - expected).abs().max()
+
+    assert difference(given) < TOLERANCE
+    assert difference(given | {"condition": given["photo"], "photo": given["condition"]}) > 10 * TOLERANCE
 
 
 def test_final_latents_match_the_pipeline(case):

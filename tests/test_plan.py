@@ -21,12 +21,13 @@ PARAMETERS = {
     "black-forest-labs/FLUX.1-dev": 11_901_408_320,
     "black-forest-labs/FLUX.1-Fill-dev": 11_902_391_360,
     "black-forest-labs/FLUX.1-schnell": 11_891_178_560,
+    "black-forest-labs/FLUX.2-klein-base-4B": 3_875_544_576,
 }
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("name", ["paper", "wan14b", "wan14b-apache", "wan1.3b"])
+@pytest.mark.parametrize("name", ["paper", "wan14b", "wan14b-apache", "wan1.3b", "wan14b-klein", "wan14b-lora"])
 def test_a_step_has_the_base_models_parameters_and_fits_an_h100(name, stage):
     recipe = recipe_of(name)
     family = family_of(recipe, stage)

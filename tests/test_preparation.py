@@ -73,6 +73,21 @@ def test_a_recording_is_cut_at_its_shots_and_long_shots_into_parts(folder):
     assert all(window.stop <= round(25 * shard.end) for shard in clip.shards for window in windows_of(folder, shard))
 
 
+def test_fast_footage_is_trained_at_half_its_rate(folder, monkeypatch):
+    read, spans = CleanClip.read, []
+    monkeypatch.setattr(CleanClip, "read", lambda self, frames: spans.append(frames) or read(self, frames))
+    frames, masks = square_shot(0, 20)
+    rows = [write_row(folder, name, frames[:count], masks[:count]) for name, count in (("long", 20), ("short", 8))]
+    manifest = manifest_of(rows, folder, "clips.max_fps=20")  # they have 25
+    assert {span.step for span in spans if len(span) == 5} == {2}
+    assert [(rejection.id, rejection.kind) for rejection in manifest.rejected] == [("short", "too short")]
+    write_clean_clip(Video(write_video(folder / "in.ts", numbered(30))).frames(), 30, 25, folder / "clean.mp4")
+    clip = CleanClip(folder / "clean.mp4")
+    assert numbers_of(read(clip, range(3, 12, 2))) == [3, 5, 7, 9, 11]
+    clip._decord, clip._video = None, Video(folder / "clean.mp4")  # as where decord is not installed
+    assert numbers_of(read(clip, range(3, 12, 2))) == [3, 5, 7, 9, 11]
+
+
 def test_a_doubtful_pick_is_left_out_with_the_cells_that_confirm_it(folder, monkeypatch):
     rivals = [Candidate(frame=2, box=(x, 16, x + 16, 32), label="cup", score=0.5) for x in (12, 40)]
     monkeypatch.setattr(Finder, "search", lambda *_: [Finding(candidates=rivals)])
@@ -127,10 +142,10 @@ def test_no_window_crosses_a_jump_or_a_spill_of_a_tracked_mask():
     masks, recipe = square_shot(0, 20)[1], recipe_of("small", *QUICK)
     masks[7:] = np.roll(masks[7:], 24, axis=2)
     masks[17] = True
-    assert usable_runs(masks, recipe, is_given=False) == [range(7), range(7, 17)]
-    assert usable_runs(masks, recipe, is_given=True) == [range(20)]
+    assert usable_runs(masks, recipe, 25, is_given=False) == [range(7), range(7, 17)]
+    assert usable_runs(masks, recipe, 25, is_given=True) == [range(20)]
     with pytest.raises(TaskError, match="jumps or spills"):
-        usable_runs(masks[3:11], recipe, is_given=False)
+        usable_runs(masks[3:11], recipe, 25, is_given=False)
 
 
 def test_a_mask_that_jumps_to_another_thing_is_dropped_there(folder):

@@ -109,7 +109,7 @@ def test_the_key_frame_is_that_of_diffusers_pipeline_on_the_draft(hub, rendering
         return 2 * images[:, :, None] - 1
 
     (hole,) = rendering.hole("keyframe")
-    assert hole.shape == view.size[::-1] and 0.8 * 96**2 <= hole.size <= 96**2
+    assert hole.shape == view.size == (96, 96) and view.width < 96 + 1
     assert (rendering.pixels["keyframe"] - stock(hole)).abs().max() < 1e-4
     assert (rendering.pixels["keyframe"] - stock(~hole)).abs().max() > 1e-2
 

@@ -36,7 +36,7 @@ def test_a_file_extends_another_and_set_comes_last(folder):
         ("views.window=8", r"1\+4k"),
         ("views.buckets=[[40, 32]]", "multiple of 16"),
         ("video.training.learning_rate=.nan", "finite"),
-        ("video.sampling.guidance=5", "prompt_dropout"),
+        ("video.sampling.product_guidance=2", "product_dropout"),
         ("cluster={workers: 6, ulysses: 4}", "ulysses 4 does not divide 6 workers"),
         ("seed", "a.b=c"),
         ("seed=[", "not valid YAML"),

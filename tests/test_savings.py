@@ -63,7 +63,7 @@ def test_the_gpu_checks_import_nothing_that_a_bare_machine_lacks():
 def test_guidance_takes_one_pass_a_step_and_doubles_only_its_batch(bundle):
     for guidance, rows in ((1, 2), (3, 4)):
         denoiser, batches = (
-            loaded(bundle, "video.training.prompt_dropout=0.1", f"video.sampling.guidance={guidance}"),
+            loaded(bundle, f"video.sampling.guidance={guidance}"),
             [],
         )
         denoiser.transformer.proj_out.register_forward_hook(

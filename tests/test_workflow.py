@@ -234,7 +234,14 @@ def test_a_killed_worker_is_replaced_in_the_same_mlflow_run(dataset, folder):
 
 
 @pytest.mark.parametrize(
-    "name", ["wan1.3b", *(pytest.param(name, marks=pytest.mark.full) for name in ("wan14b", "wan14b-apache", "paper"))]
+    "name",
+    [
+        "wan14b-lora",
+        *(
+            pytest.param(name, marks=pytest.mark.full)
+            for name in ("wan14b", "wan14b-apache", "wan14b-klein", "wan1.3b", "paper")
+        ),
+    ],
 )
 def test_a_full_size_recipe_runs_on_tiny_checkpoints(name, hub, clips, folder, capsys):
     hoi("prepare", clips, "--out", folder / "dataset", "--recipe", name, *as_flags(on_tiny_hub(name, hub)))

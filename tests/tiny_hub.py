@@ -7,6 +7,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from hoi_core.models.flux import Flux
+from hoi_core.models.klein import Klein
 from hoi_core.models.wan import Wan
 from hoi_core.recipe import PretrainedVideo
 
@@ -26,6 +27,7 @@ def write_hub(root):
         (_wan() if "Wan" in name else _flux(published)).save_pretrained(folders[name], max_shard_size="60KB")
     _vace().save_pretrained(folders.setdefault("vace", root / "vace"))
     _klein().save_pretrained(folders.setdefault("klein", root / "klein"))
+    folders |= dict.fromkeys(Klein.published, folders["klein"])
     dino = transformers.Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, patch_size=56)
     transformers.Dinov2Model(dino).save_pretrained(folders.setdefault("dino", root / "dino"))
     folders["lora"] = _write_distillation(root / "lora")

@@ -20,7 +20,8 @@ LATENTS_OF: dict[Stage, Affects] = {"keyframe": Affects.KEYFRAME_LATENTS, "video
 def encoding_of(recipe: Recipe, stages: Iterable[Stage] = STAGES) -> Encoding:
     """The recipe's fields, with a hash of each of `stages`' encoders: those count by content, not by origin."""
     encoding = recipe.dump(Affects.LATENTS)
-    for stage in stages:
+    encoding = {name: value for name, value in encoding.items() if name in recipe.stages or name not in STAGES}
+    for stage in set(stages) & set(recipe.stages):
         family = family_of(recipe, stage)
         if folder := family.fetch_encoders():
             for part in family.encoder_parts:
@@ -33,7 +34,7 @@ def encoding_of(recipe: Recipe, stages: Iterable[Stage] = STAGES) -> Encoding:
 
 def stage_encoding(stage: Stage, recipe: Recipe, encoding: Encoding) -> Encoding:
     """The part of `recipe`'s `encoding` that one stage's latents depend on."""
-    return recipe.dump_stage(stage, LATENTS_OF[stage]) | {stage: encoding[stage]}
+    return recipe.dump_stage(stage, LATENTS_OF[stage]) | {stage: encoding.get(stage)}
 
 
 def changes_since(manifest: Manifest, stage: Stage, recipe: Recipe, encoding: Encoding) -> list[str]:
@@ -47,7 +48,7 @@ def reusable_encodings(root: UPath, recipe: Recipe, encoding: Encoding) -> dict[
     found: dict[Stage, list[Encoding]] = {stage: [] for stage in STAGES}
     for name in sorted(name for name in files_under(root / "versions") if name.endswith(".json")):
         manifest = read_manifest(root, name.removesuffix(".json"))
-        for stage in STAGES:
+        for stage in recipe.stages:
             if manifest.encoding not in found[stage] and not changes_since(manifest, stage, recipe, encoding):
                 found[stage].append(manifest.encoding)
     return found

@@ -12,7 +12,7 @@ from hoi_core.layout.geometry import BoxTrack, corners, resized, rotate_points
 from hoi_core.layout.hole import Keep, plan_holes
 from hoi_core.layout.placement import Layout, centred_boxes, with_aspect
 from hoi_core.layout.product import Product
-from hoi_core.layout.view import View, plan_views
+from hoi_core.layout.view import View, keyframe_view, plan_views
 from hoi_core.models.conditioning import Conditioner, Window
 from hoi_core.models.family import Tensors
 from hoi_core.recipe import Pairs, Recipe, Stage
@@ -27,6 +27,7 @@ class TrainingClip:
     keep: Keep | None
     read: Callable[[range], Iterator[Frame]]
     reference_for: Callable[[range], Product]
+    fps: float = 25
 
 
 @dataclass(frozen=True)
@@ -58,12 +59,13 @@ class _Reference(NamedTuple):
 
 def draw_pairs(clip: TrainingClip, recipe: Recipe, seed: int) -> Iterator[Draw]:
     """Lays out a clip's pairs. Each variant cuts it into windows at another offset, with its own decoy and jitter."""
-    length, cover = recipe.views.window, clip.boxes.cover
+    length, cover = recipe.window_span(clip.fps), clip.boxes.cover
+    stride = recipe.clips.stride(clip.fps)
     for variant in range(recipe.pairs.variants):
         rng = np.random.default_rng([seed, variant])
         for run in clip.boxes.appearances:
             first = run.start + int(rng.integers(len(run) % length + 1))
-            windows = [range(start, start + length) for start in range(first, run.stop - length + 1, length)]
+            windows = [range(start, start + length, stride) for start in range(first, run.stop - length + 1, length)]
             # The decoy plays the old object of a swap, so that the hole does not give the answer's shape away.
             decoy_aspect = recipe.pairs.decoy_aspect ** rng.uniform(-1, 1)
             references = [_draw_reference(clip, window, decoy_aspect, recipe, rng) for window in windows]
@@ -117,10 +119,18 @@ def encode_pair(clip: TrainingClip, draw: Draw, conditioner: Conditioner) -> Tra
     knows_first_frame = conditioner.recipe.use_keyframe or rng.random() < 0.5
     tensors: dict[Stage, Tensors] = {}
     if "keyframe" in conditioner.families:
-        tensors["keyframe"] = conditioner.keyframe(window, draw.layout.product, with_target=True)
+        first = _keyframe_window(clip, draw, conditioner.recipe) if conditioner.recipe.keyframe.own_view else window
+        tensors["keyframe"] = conditioner.keyframe(first, draw.layout.product, with_target=True)
     if "video" in conditioner.families:
         tensors["video"] = conditioner.video(window, key_frame if knows_first_frame else None, with_target=True)
     return TrainingPair(draw.frames.start, draw.variant, draw.view.size, tensors)
+
+
+def _keyframe_window(clip: TrainingClip, draw: Draw, recipe: Recipe) -> Window:
+    index = draw.frames.start
+    view = keyframe_view(draw.layout.holes.bounds[index], clip.shape, recipe.keyframe.side)
+    (frame,) = clip.read(range(index, index + 1))
+    return Window.from_crops(view.crop(frame)[None], [index], draw.layout, view, recipe.hole)
 
 
 def _tinted(product: Product, settings: Pairs, rng: np.random.Generator) -> Product:

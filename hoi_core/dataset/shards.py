@@ -44,6 +44,8 @@ class Dataset:
         return cls(root, manifest.fingerprint)
 
     def check_encoded_for(self, recipe: Recipe, stage: Stage) -> None:
+        if stage not in self.manifest.encoding:
+            raise InputError(f"dataset {self.root} has no {stage} latents: prepare it without pretrained_keyframes")
         if changes := changes_since(self.manifest, stage, recipe, encoding_of(recipe, [stage])):
             raise InputError(f"dataset {self.root} was encoded for another recipe; in this one, {'; '.join(changes)}")
 

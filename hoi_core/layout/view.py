@@ -1,5 +1,6 @@
 """Windows and views: which frames are denoised together, and which rectangle of them the model sees."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,8 @@ from PIL import Image
 
 from hoi_core.arrays import Array, Frame
 from hoi_core.recipe import Views
+
+KEYFRAME_CONTEXT = 1.5  # its view's side over the hole's, so that the model sees the hands and the light
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ def chain_windows(frames: range, length: int) -> list[range]:
 
 
 def plan_views(bounds: Array, windows: list[range], shape: tuple[int, ...], settings: Views) -> list[View]:
-    """One view for each of the adjoining `windows`, all at one scale. `bounds` is `Holes.bounds`."""
+    """One view for each of the successive `windows`. `bounds` is `Holes.bounds`."""
     low, high = _needed_rects(bounds, windows, shape, settings)
     buckets, scale = _snap_to_buckets(high - low, shape, settings)
     extents = np.ceil(buckets / scale - 1e-6).astype(int)
@@ -78,12 +81,23 @@ def plan_buckets(bounds: Array, windows: list[range], shape: tuple[int, ...], se
     return _snap_to_buckets(high - low, shape, settings)[0]
 
 
+def keyframe_view(bounds: Array, shape: tuple[int, ...], side: int) -> View:
+    """A square around one frame's hole, `bounds` (4,), with its surroundings, sampled at `side` pixels."""
+    frame_size = np.array([shape[1], shape[0]])
+    low, high = bounds.reshape(2, 2).clip(0, frame_size)
+    needed = max((high - low).max(), 1)
+    extent = math.ceil(max(min(KEYFRAME_CONTEXT * needed, frame_size.min()), needed + 1))
+    room = frame_size - extent
+    x, y = np.clip((low + high - extent) // 2, np.minimum(room, 0), np.maximum(room, 0)).astype(int).tolist()
+    return View(x, y, extent, extent, (side, side))
+
+
 def _needed_rects(bounds: Array, windows: list[range], shape: tuple[int, ...], settings: Views) -> tuple[Array, Array]:
     """Two (windows, 2): the corners of what each view must show."""
     frame_size = np.array([shape[1], shape[0]])
     if not settings.crop:
         return np.zeros((len(windows), 2)), np.tile(frame_size, (len(windows), 1))
-    firsts, lasts = np.array([window.start for window in windows]), [window.stop - 1 for window in windows]
+    firsts, lasts = np.array([window.start for window in windows]), [window[-1] for window in windows]
     covered = bounds[firsts[0] : lasts[-1] + 1]
     low = np.minimum(np.minimum.reduceat(covered[:, :2], firsts - firsts[0]), bounds[lasts, :2])
     high = np.maximum(np.maximum.reduceat(covered[:, 2:], firsts - firsts[0]), bounds[lasts, 2:])
@@ -91,10 +105,14 @@ def _needed_rects(bounds: Array, windows: list[range], shape: tuple[int, ...], s
     return np.floor(low - margin).clip(0, frame_size), np.ceil(high + margin).clip(0, frame_size)
 
 
-def _snap_to_buckets(sizes: Array, shape: tuple[int, ...], settings: Views) -> tuple[Array, float]:
-    """For each of `sizes` (windows, 2) the smallest bucket that holds it, and the one scale at which all fit."""
+def _snap_to_buckets(sizes: Array, shape: tuple[int, ...], settings: Views) -> tuple[Array, Array]:
+    """For each of `sizes` (windows, 2) the smallest bucket that holds it, and (windows, 1) its scale."""
     buckets = np.array(settings.buckets)  # (B, 2)
     fits = (buckets / np.maximum(sizes, 1)[:, None]).min(axis=2)  # (windows, B) the largest scale that fits
-    scale = min(fits.max(axis=1).min(), 1.0, (settings.short_side or np.inf) / min(shape[:2]))
-    areas = np.where(fits >= scale, buckets.prod(axis=1), np.inf)
-    return buckets[np.lexsort((-fits, areas))[:, 0]], scale
+    scales = np.minimum(fits.max(axis=1, keepdims=True), min(1.0, (settings.short_side or np.inf) / min(shape[:2])))
+    costs = buckets.prod(axis=1)
+    if settings.own_scale:  # what lies past the frame's edge is streaks, so it counts thrice
+        costs = 3 * costs - 2 * np.minimum(buckets, scales[..., None] * shape[1::-1]).prod(axis=2)
+    else:
+        scales[:] = scales.min()
+    return buckets[np.lexsort((-fits, np.where(fits >= scales, costs, np.inf)))[:, 0]], scales

@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from fractions import Fraction
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -170,7 +170,7 @@ class CleanClip:
     def read(self, frames: range) -> Iterator[Frame]:
         """Decodes one group of pictures at a time, since a window of 4K frames is 2 GB."""
         if self._decord is None:
-            yield from self._video.frames(span=frames)
+            yield from islice(self._video.frames(span=range(frames.start, frames.stop)), 0, None, frames.step)
         else:
             for _, group in groupby(frames, lambda index: index // GOP_SIZE):
                 block = self._decord.get_batch(list(group)).asnumpy()

@@ -72,9 +72,11 @@ class Conditioner:
         self.image_encoder = self.families["video"].load_image_encoder(folder, device) if folder else None
 
     def keyframe(self, window: Window, product: Product, with_target: bool = False) -> Tensors:
-        """Conditioning for the window's first frame, on a canvas that has the product's photo intact on the left."""
+        """Conditioning for the window's first frame. The photo is a reference, or stands left of it on one canvas."""
         height, width = window.source.shape[-2:]
-        panel = _panel(product, self.recipe.keyframe.panel_width(width), height)
+        panel, references = _panel(product, self.recipe.keyframe.panel_width(width), height), {}
+        if self.families["keyframe"].takes_references and panel.numel():
+            panel, references = panel[..., :0], {"photo": self.autoencoders["keyframe"].encode(panel.to(self.device))}
 
         def canvas(left: Tensor, right: Tensor) -> Tensor:
             return torch.cat([left, right[:, :, :1]], dim=-1)
@@ -82,7 +84,7 @@ class Conditioner:
         hole = canvas(0 * panel[:, :1], window.hole)
         target = canvas(panel, window.source) if with_target else None
         masked, placed = canvas(panel, window.masked), canvas(panel, window.product)
-        return self._encode("keyframe", masked, placed, hole, target, window.fuses_pixels)
+        return self._encode("keyframe", masked, placed, hole, target, window.fuses_pixels) | references
 
     def video(self, window: Window, first_frame: Frame | None, with_target: bool = False) -> Tensors:
         """Conditioning for the window. `first_frame` (h, w, 3) is known everywhere; without it, frame 0 has a hole."""

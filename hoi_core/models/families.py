@@ -3,10 +3,11 @@
 from hoi_core.errors import InputError
 from hoi_core.models.family import Family
 from hoi_core.models.flux import Flux
+from hoi_core.models.klein import Klein
 from hoi_core.models.wan import Wan
 from hoi_core.recipe import Recipe, Stage
 
-FAMILIES: dict[str, type[Family]] = {"flux": Flux, "wan": Wan}
+FAMILIES: dict[str, type[Family]] = {"flux": Flux, "klein": Klein, "wan": Wan}
 
 
 def family_of(recipe: Recipe, stage: Stage) -> Family:

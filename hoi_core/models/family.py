@@ -1,4 +1,4 @@
-"""The interface of a model family. `wan.py` and `flux.py` implement it, and `families.py` picks one by the recipe."""
+"""The interface of a model family. `wan.py`, `flux.py` and `klein.py` implement it, and `families.py` picks one."""
 
 import inspect
 import json
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeAlias
 
 import torch
+from einops import rearrange
 from torch import Tensor
 from upath import UPath
 
@@ -21,7 +22,8 @@ from hoi_core.recipe import Dit, Recipe, Stage
 from hoi_core.store import locate
 
 # Named tensors. A DiT's conditioning has condition (B, C, T, h, w) and hole (B, M, T, h, w), where 1 = generate;
-# with an image encoder also image (B, L, D). Training adds its target, latents (B, C, T, h, w). A key frame has T = 1.
+# with an image encoder also image (B, L, D), and with references photo (B, C, 1, h, w).
+# Training adds its target, latents (B, C, T, h, w). A key frame has T = 1.
 Tensors: TypeAlias = dict[str, Tensor]
 Config: TypeAlias = dict[str, Any]  # the arguments of a transformer's class
 Bucket: TypeAlias = tuple[int, int]  # width, height
@@ -38,6 +40,7 @@ class Family(ABC):
     text_parts: ClassVar[tuple[str, ...]]
     unused_weights: ClassVar[tuple[str, ...]] = ()  # in published files, but not in the model
     text_joins_the_sequence: ClassVar[bool] = False  # joint attention, so Ulysses splits the text tokens too
+    takes_references: ClassVar[bool] = False  # the photo is a picture of its own, not a panel beside the view
     vae_stride: ClassVar[int] = 8
     patch: ClassVar[int] = 2  # latent cells along each side of a token
 
@@ -148,6 +151,17 @@ def tokenize(prompts: Sequence[str], folder: Path, length: int) -> Any:
 
     texts, tokenizer = [" ".join(text.split()) for text in prompts], AutoTokenizer.from_pretrained(folder)
     return tokenizer(texts, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
+
+
+def pack(latents: Tensor) -> Tensor:
+    """An image's latents as tokens of 2x2 cells, (B, h w / 4, 4 C)."""
+    return rearrange(latents, "b c 1 (h y) (w x) -> b (h w) (c y x)", y=2, x=2)
+
+
+def unpack(tokens: Tensor, shape: torch.Size) -> Tensor:
+    """Latents of `shape` from the first tokens. Those after them were references."""
+    rows, columns = shape[-2] // 2, shape[-1] // 2
+    return rearrange(tokens[:, : rows * columns], "b (h w) (c y x) -> b c 1 (h y) (w x)", h=rows, y=2, x=2)
 
 
 def euler_scheduler(steps: int, shift: float) -> Any:

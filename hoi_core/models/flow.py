@@ -37,6 +37,18 @@ class Denoiser:
         return (noisy - (cond["condition"] + correction)) / level
 
 
+def without_product(cond: Tensors, dropped: Tensor) -> Tensors:
+    """Takes the placed product out of the samples that are `dropped` (B,) bool, and their reference `photo`.
+
+    The hole gets the mean of the latents around it, so that any stored dataset serves.
+    """
+    gone = dropped.view(-1, 1, 1, 1, 1)
+    hole, condition = cond["hole"].mean(dim=1, keepdim=True), cond["condition"]
+    known, known_cells = ((values * (1 - hole)).sum(dim=(3, 4), keepdim=True) for values in (condition, 1))
+    emptied = torch.lerp(condition, known / known_cells.clamp(min=1), hole * gone)
+    return cond | {"condition": emptied} | ({"photo": cond["photo"] * ~gone} if "photo" in cond else {})
+
+
 def flow_loss(denoiser: Denoiser, batch: Tensors, seeds: Sequence[int]) -> Tensor:
     """The flow-matching loss of each sample, (B,). Its noise, noise level and dropout depend on its seed alone."""
     settings, data = denoiser.family.settings.training, batch["latents"]
@@ -47,6 +59,9 @@ def flow_loss(denoiser: Denoiser, batch: Tensors, seeds: Sequence[int]) -> Tenso
     level = sigma.view(-1, 1, 1, 1, 1)
 
     cond = {name: tensor for name, tensor in batch.items() if name != "latents"}
+    if settings.product_dropout:
+        draws = torch.stack([torch.rand((), generator=g) for g in generators]).to(data.device)
+        cond = without_product(cond, draws < settings.product_dropout)
     velocity = denoiser(torch.lerp(data, noise, level), sigma, cond, negative=chance < settings.prompt_dropout)
     error = velocity - (noise - data)
     if denoiser.family.settings.prediction == "correction":
@@ -72,15 +87,22 @@ def sample(denoiser: Denoiser, cond: Tensors, seeds: Sequence[int]) -> Tensor:
     noise = [torch.randn(shape[1:], generator=torch.Generator().manual_seed(seed)) for seed in seeds]
     latents, scheduler = torch.stack(noise).to(device), denoiser.family.scheduler(shape)
 
-    branches = 2 if sampling.guidance > 1 else 1  # classifier-free guidance, in one batch
+    # Classifier-free guidance, in one batch: after the plain branch, one with the negative prompt, one without product.
+    scales, branches = (
+        [scale for scale in (sampling.guidance, sampling.product_guidance) if scale > 1],
+        sampling.branches,
+    )
+    branch = torch.arange(branches * count, device=device) // count
     cond = {name: torch.cat([tensor] * branches) for name, tensor in cond.items()}
-    negative = torch.arange(branches * count, device=device) >= count
+    negative = (branch == 1) & (sampling.guidance > 1)
+    if sampling.product_guidance > 1:
+        cond = without_product(cond, branch == branches - 1)
     with attention_backend(denoiser.attention), _fresh_cache(denoiser.transformer):
         for timestep in scheduler.timesteps:
             sigma = torch.full((branches * count,), float(timestep) / 1000, device=device)
             velocity = denoiser(torch.cat([latents] * branches), sigma, cond, negative)
-            if branches == 2:
-                velocity = torch.lerp(velocity[count:], velocity[:count], sampling.guidance)
+            plain, *lacking = velocity.chunk(branches)
+            velocity = plain + sum((scale - 1) * (plain - other) for scale, other in zip(scales, lacking, strict=True))
             latents = scheduler.step(velocity, timestep, latents, return_dict=False)[0]
     return latents
 

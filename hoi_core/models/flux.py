@@ -8,7 +8,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from hoi_core.models.family import Bucket, Config, Family, Tensors, euler_scheduler, tokenize
+from hoi_core.models.family import Bucket, Config, Family, Tensors, euler_scheduler, pack, tokenize, unpack
 from hoi_core.models.loading import load_strictly
 from hoi_core.recipe import KeyframeDit
 
@@ -58,7 +58,7 @@ class Flux(Family):
         return self.patch**2 * inputs, self.patch**2 * channels, f"conditioning: {conditioning}"
 
     def sample_shapes(self, config: Config, bucket: Bucket) -> dict[str, tuple[int, ...]]:
-        width, height = bucket
+        width, height = self.settings.view_size(bucket)
         grid = (1, height // self.stride, (self.settings.panel_width(width) + width) // self.stride)
         latents = (self.settings.codec.channels, *grid)
         return {"latents": latents, "condition": latents, "hole": (self.stride**2, *grid)}
@@ -72,9 +72,9 @@ class Flux(Family):
         axes = (torch.arange(count, device=noisy.device, dtype=torch.float32) for count in (2, rows, columns))
         ids = torch.cartesian_prod(*axes)  # (2 rows columns, 3); the first coordinate is 1 on condition tokens
         if self.settings.conditioning == "channels":
-            tokens = _pack(torch.cat([noisy, cond["condition"], cond["hole"]], dim=1))
+            tokens = pack(torch.cat([noisy, cond["condition"], cond["hole"]], dim=1))
         else:
-            tokens = torch.cat([_pack(noisy), _pack(cond["condition"])], dim=1)
+            tokens = torch.cat([pack(noisy), pack(cond["condition"])], dim=1)
         has_guidance = transformer.config.guidance_embeds
         output = transformer(
             hidden_states=tokens,
@@ -86,8 +86,7 @@ class Flux(Family):
             txt_ids=ids.new_zeros(cond["text"].shape[1], 3),
             return_dict=False,
         )[0]
-        noisy_part: Tensor = output[:, : rows * columns]
-        return rearrange(noisy_part, "b (h w) (c y x) -> b c 1 (h y) (w x)", h=rows, y=2, x=2)
+        return unpack(output, noisy.shape)
 
     def scheduler(self, shape: torch.Size) -> Any:
         sampling = self.settings.sampling
@@ -117,7 +116,3 @@ class FluxAutoencoder:
         unscaled = latents[:, :, 0] / self.vae.config.scaling_factor + self.vae.config.shift_factor
         pixels: Tensor = self.vae.decode(unscaled).sample
         return pixels[:, :, None].clamp(-1, 1)
-
-
-def _pack(latents: Tensor) -> Tensor:
-    return rearrange(latents, "b c 1 (h y) (w x) -> b (h w) (c y x)", y=2, x=2)

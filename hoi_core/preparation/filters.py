@@ -15,10 +15,10 @@ SCENERY = 0.7  # share of the frame beyond which a mask has spilled over the sce
 SIZE_JUMP = 3  # times the area, from one frame to the next
 
 
-def usable_runs(masks: Iterable[Mask], recipe: Recipe, is_given: bool) -> list[range]:
+def usable_runs(masks: Iterable[Mask], recipe: Recipe, fps: float, is_given: bool) -> list[range]:
     """Stretches of at least a window in which the object is tracked and large enough. Given masks cannot be lost."""
     measured = np.array([(mask.mean(), *bounding_rect(mask)) for mask in masks])
-    areas, window = measured[:, 0], recipe.views.window
+    areas, window = measured[:, 0], recipe.window_span(fps)
     seen = runs(areas > 0)
     if (longest := max(map(len, seen), default=0)) < window:
         raise TaskError(

@@ -84,7 +84,7 @@ class CutStage(ClipStage):
         return [item] if item.is_prompted else item.apart()
 
     def _parts(self, shot: range, fps: float, key: str) -> list[Part]:
-        window = self.recipe.views.window
+        window = self.recipe.window_span(fps)
         if len(shot) < window:
             problem = Problem(
                 kind="too short", reason=f"a shot of {len(shot)} frames is less than a window of {window}"
@@ -110,7 +110,7 @@ class LatentStage(ClipStage):
             hands = Track.load(
                 self.workspace.cache, part.hands, part.frames if item.is_prompted or item.row.fingers else None
             )
-        runs = usable_runs(track.masks, self.recipe, is_given=bool(item.row.mask))
+        runs = usable_runs(track.masks, self.recipe, track.notes.fps, is_given=bool(item.row.mask))
         content = (
             part.track,
             part.clean,
@@ -118,14 +118,14 @@ class LatentStage(ClipStage):
             self.recipe.seed,
             *filter(None, [part.hands]),
         )
-        shards = {stage: self._stored_shard(stage, content) for stage in STAGES}
-        if missing := tuple(stage for stage in STAGES if not shards[stage]):
+        shards = {stage: self._stored_shard(stage, content) for stage in self.recipe.stages}
+        if missing := tuple(stage for stage in shards if not shards[stage]):
             encoding, clean = self.workspace.encoding, CleanClip(self.workspace.stored_clean(part.clean))
             key = fingerprint(content, encoding if missing == STAGES else self._encoding_of(missing[0]))
             self._write(key, missing, clean, track, hands, runs, seed_from(content))
             shards, item.was_encoded = shards | dict.fromkeys(missing, key), True
         part.shard = shards["video"]
-        part.keyframe_shard = shards["keyframe"] if shards["keyframe"] != part.shard else None
+        part.keyframe_shard = shards.get("keyframe") if shards.get("keyframe") != part.shard else None
         part.buckets, part.signature = describe_shard(shard_path(self.workspace.root, part.shard))
 
     def _stored_shard(self, stage: Stage, content: object) -> str:
@@ -160,7 +160,12 @@ class LatentStage(ClipStage):
         faces = track.faces_with(hands)
         keep = Keep(faces if self.recipe.hole.keep_faces else faces[:, :0], None, hands.masks if hands else None, masks)
         clip = TrainingClip(
-            masks[0].shape, boxes, keep, clean.read, lambda window: reference(least_occluded_frame(boxes, window))
+            masks[0].shape,
+            boxes,
+            keep,
+            clean.read,
+            lambda window: reference(least_occluded_frame(boxes, window)),
+            track.notes.fps,
         )
         shown = next(draw_pairs(clip, self.recipe, seed))
         index = shown.frames[len(shown.frames) // 2]

@@ -10,6 +10,8 @@ from hoi_core.arrays import Frame
 from hoi_core.bundle import MARKER, Bundle, load_denoiser
 from hoi_core.effects import Affects
 from hoi_core.errors import ModelError
+from hoi_core.layout.hole import Holes
+from hoi_core.layout.view import View, keyframe_view
 from hoi_core.listing import sampled_digest
 from hoi_core.models.acceleration import onload
 from hoi_core.models.conditioning import Conditioner, Window
@@ -65,7 +67,7 @@ class BundleDit(DiffusionGenerator):
 
     def flops(self, bucket: Bucket) -> float:
         sampling = self.family.settings.sampling
-        return sampling.steps * (2 if sampling.guidance > 1 else 1) * count_flops(self.family, self._config, bucket)
+        return sampling.steps * sampling.branches * count_flops(self.family, self._config, bucket)
 
     @cached_property
     def _config(self) -> Config:
@@ -73,7 +75,7 @@ class BundleDit(DiffusionGenerator):
 
 
 class KeyframeGenerator(BundleDit):
-    """The image DiT. Its canvas has the product's photo on the left and the view on the right."""
+    """The image DiT. The view is at the right of its canvas."""
 
     stage = "keyframe"
 
@@ -84,6 +86,10 @@ class KeyframeGenerator(BundleDit):
 
     def condition(self, window: Window, first_frame: Frame | None, inputs: SwapInputs, task: WindowTask) -> Tensors:
         return self.conditioner.keyframe(window, inputs.layout.product)
+
+    def view(self, usual: View, holes: Holes, index: int) -> View:
+        settings = self.recipe.keyframe
+        return keyframe_view(holes.bounds[index], holes.shape, settings.side) if settings.own_view else usual
 
 
 class VideoGenerator(BundleDit):

@@ -13,7 +13,7 @@ from hoi_core.arrays import Boxes, Frame
 from hoi_core.effects import Affects
 from hoi_core.layout.hole import Holes
 from hoi_core.layout.product import Product
-from hoi_core.layout.view import View
+from hoi_core.layout.view import View, keyframe_view
 from hoi_core.metrics.checks import embed_close_up, embed_photo
 from hoi_core.metrics.extractors import Dino
 from hoi_core.models.conditioning import Window, to_frames
@@ -26,8 +26,6 @@ from hoi_core.render.generator import SwapInputs
 from hoi_core.render.published import PACK_SHOT_MARGIN, PipelineGenerator, flops_of_pass, on_white
 from hoi_core.render.tasks import WindowTask
 from hoi_core.store import fingerprint, seed_from
-
-CONTEXT = 1.5  # the view's side over the hole's, so that the model sees the hands and the light
 
 
 class KleinInputs(NamedTuple):
@@ -51,13 +49,7 @@ class KleinGenerator(PipelineGenerator):
             self.downloads.append(ModelRef(settings.judge, None, "config.json"))
 
     def view(self, usual: View, holes: Holes, index: int) -> View:
-        """The hole with its surroundings, enlarged to as many pixels as a square of `side` has."""
-        frame, (low, high) = np.array(holes.shape[1::-1]), holes.bounds[index].reshape(2, 2)
-        extent = np.minimum(math.ceil(CONTEXT * (high - low).max()), frame)
-        corner = ((low + high - extent) / 2).clip(0, frame - extent).astype(int)
-        tokens = np.floor(extent * self.settings.side / math.sqrt(extent.prod()) / TOKEN_SIDE + 1e-6).clip(1)
-        x, y, width, height, *size = np.r_[corner, extent, TOKEN_SIDE * tokens].astype(int).tolist()
-        return View(x, y, width, height, (size[0], size[1]))
+        return keyframe_view(holes.bounds[index], holes.shape, self.settings.side)
 
     def scene(self, source: Frame, index: int, inputs: SwapInputs) -> Frame:
         return DraftGenerator(self.recipe).draw(source, index, inputs)

@@ -38,6 +38,7 @@ class CheckpointMeta(BaseModel):
     init: str | None
     run_id: str
     files: list[str] = []
+    validation_loss: float | None = None  # if it was measured at this step, and was the lowest so far
     # Both are empty in the checkpoints of earlier releases.
     origin: OriginPin = OriginPin()
     checksums: dict[str, str] = {}  # the `header_digest` of each of `files`, and the SHA-256 of each side file
@@ -56,6 +57,13 @@ class Checkpoint:
     def latest(cls, stage_folder: UPath) -> "Checkpoint | None":
         complete = [folder for folder, is_complete in _step_folders(stage_folder) if is_complete]
         return cls.open(complete[-1]) if complete else None
+
+    @classmethod
+    def best(cls, stage_folder: UPath) -> "Checkpoint | None":
+        """The one with the lowest validation loss."""
+        stored = [cls.open(folder) for folder, is_complete in _step_folders(stage_folder) if is_complete]
+        losses = {one.meta.validation_loss: one for one in stored if one.meta.validation_loss is not None}
+        return losses[min(losses)] if losses else None
 
     @classmethod
     def find(cls, path: UPath, stage: Stage) -> "Checkpoint":
@@ -138,6 +146,7 @@ class CheckpointWriter:
             (folder, is_complete) for folder, is_complete in _step_folders(self._folder) if folder.name <= newest.name
         ]
         kept = [folder for folder, is_complete in steps if is_complete][-self._keep :]
+        kept += [best.folder] if (best := Checkpoint.best(self._folder)) else []
         for folder, is_complete in steps:
             if folder not in kept:
                 if is_complete:  # the marker goes first, so that a half-deleted one never counts
@@ -212,7 +221,7 @@ class TrainState:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed_from(self._family.recipe.seed, self._family.stage))
             weights: Tensors = self._family.transformer_class()(**config).state_dict()
-        for name in ("proj_out.weight", "proj_out.bias"):  # DiT's own start: predict nothing
+        for name in weights.keys() & {"proj_out.weight", "proj_out.bias"}:  # DiT's own start: predict nothing
             weights[name].zero_()
         self._family.init_from_scratch(weights, config)
         return weights

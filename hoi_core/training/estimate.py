@@ -16,7 +16,7 @@ from hoi_core.models.families import family_of
 from hoi_core.models.family import Bucket, Config, Family
 from hoi_core.models.flops import PEAK_TFLOPS
 from hoi_core.models.flow import Denoiser, flow_loss
-from hoi_core.recipe import STAGES, Recipe, Stage
+from hoi_core.recipe import Recipe, Stage
 from hoi_core.training.engine import build_trainable, step_flops
 from hoi_core.training.fsdp2 import Fsdp2Engine
 from hoi_core.training.job import check_ulysses
@@ -50,7 +50,7 @@ class TrainingEstimate:
         """Without a dataset, all `pairs` are taken to be in the largest bucket."""
         self._recipe, self._mfu, self._is_assumed = recipe, mfu, not dataset
         self._peak = recipe.cluster.peak_tflops or PEAK_TFLOPS["H100"]
-        self._families = {stage: family_of(recipe, stage) for stage in STAGES}
+        self._families = {stage: family_of(recipe, stage) for stage in recipe.stages}
         self._configs = {stage: family.config() for stage, family in self._families.items()}
         if dataset:
             self.buckets = Counter(one.bucket for split in ("train", "validation") for one in dataset.samples(split))
@@ -79,6 +79,7 @@ class TrainingEstimate:
     def in_words(self) -> Iterator[str]:
         recipe, assumed = self._recipe, " (assumed, all in the largest bucket)" if self._is_assumed else ""
         yield f"dataset: {self.buckets.total():,} pairs{assumed}, {_size(self.dataset_bytes)} before compression"
+        best = " and the best" if recipe.upkeep.keep_best else ""
         for stage, needs in self.stages.items():
             family, config = self._families[stage], self._configs[stage]
             base, training, bucket = family.settings.base, family.settings.training, largest_bucket(family, config)
@@ -90,11 +91,12 @@ class TrainingEstimate:
             )
             if needs.memory_bytes > COMFORTABLE_GIB * GIB:
                 yield f"{'':14}too much for 80 GB: raise cluster.shard_size or cluster.ulysses, or shrink the buckets"
-            yield f"  checkpoint  {_size(needs.checkpoint_bytes)} each, {recipe.upkeep.keep_checkpoints} kept"
+            yield f"  checkpoint  {_size(needs.checkpoint_bytes)} each, {recipe.upkeep.keep_checkpoints}{best} kept"
             yield (
                 f"  time        {needs.hours:.1f} hours ({needs.gpu_hours:,.0f} GPU hours) for {training.steps:,} "
                 f"steps of {training.batch}, assuming {self._mfu:.0%} of {self._peak:g} TFLOP/s on each GPU"
             )
+            yield f"  epochs      {training.steps * training.batch / self.buckets.total():.1f}"
             if (busy := busy_share(training.batch, recipe.cluster)) < 1:
                 yield f"{'':14}{1 - busy:.0%} of that is idle, since the batch does not divide among the workers"
 

@@ -32,28 +32,35 @@ def export_bundle(
 ) -> Bundle:
     """Joins two checkpoints, a tensor at a time. They may come from different runs, if those lay frames out alike.
 
+    Without a key-frame checkpoint, the bundle takes klein's key frames.
     `adjust` turns their joint recipe into the one that the bundle renders with.
     """
-    recipes = {stage: Recipe.from_stored(checkpoints[stage].meta.recipe) for stage in STAGES}
-    shared = recipes["video"].dump(Affects.KEYFRAME_LATENTS)  # both DiTs see these
-    ours, theirs = ({name: recipes[stage].dump(Affects.LAYOUT).get(name) for name in shared} for stage in STAGES)
-    if changes := differences(ours, theirs):
-        raise InputError(f"the checkpoints were trained for different layouts: in the video one, {'; '.join(changes)}")
-    stages = {stage: _provenance(checkpoints[stage], recipes[stage]) for stage in STAGES}
-    trained = recipes["video"].model_copy(update={"keyframe": recipes["keyframe"].keyframe})
+    recipes = {stage: Recipe.from_stored(checkpoint.meta.recipe) for stage, checkpoint in checkpoints.items()}
+    stages = {stage: _provenance(checkpoints[stage], recipes[stage]) for stage in recipes}
+    trained = _joint_recipe(recipes)
     recipe = adjust(trained.dump())
-    Bundle(folder, trained, stages).check_fits(recipe)
+    Bundle(folder, trained, stages).check_fits(recipe, recipe.stages)
     if is_file(folder / MARKER):
         if (existing := Bundle.open(folder)).stages != stages or existing.recipe != recipe:
             raise InputError(f"{folder} already holds another bundle")
         return existing
-    families = {stage: family_of(recipes[stage], stage) for stage in STAGES}
+    families = {stage: family_of(recipes[stage], stage) for stage in recipes}
     _clear_interrupted_export(folder, families)
-    for stage in STAGES:
+    for stage in recipes:
         with checkpoints[stage].reading():
             _export_stage(checkpoints[stage], families[stage], folder / stage)
     write_json(folder / MARKER, {"version": VERSION, "stages": stages, "recipe": recipe.dump()})
     return Bundle.open(folder)
+
+
+def _joint_recipe(recipes: dict[Stage, Recipe]) -> Recipe:
+    if "keyframe" not in recipes:
+        return recipes["video"].model_copy(update={"pretrained_keyframes": True})
+    shared = recipes["video"].dump(Affects.KEYFRAME_LATENTS)  # both DiTs see these
+    ours, theirs = ({name: recipes[stage].dump(Affects.LAYOUT).get(name) for name in shared} for stage in STAGES)
+    if changes := differences(ours, theirs):
+        raise InputError(f"the checkpoints were trained for different layouts: in the video one, {'; '.join(changes)}")
+    return recipes["video"].model_copy(update={"keyframe": recipes["keyframe"].keyframe, "pretrained_keyframes": False})
 
 
 def _clear_interrupted_export(folder: UPath, families: dict[Stage, Family]) -> None:
@@ -84,6 +91,7 @@ def _provenance(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Any]:
         "base": base and base.model,
         "licence": base and base.licence,
         "prompt_dropout": model.training.prompt_dropout,
+        **({"product_dropout": model.training.product_dropout} if model.training.product_dropout else {}),
     }
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hoi_core.dataset.shards import Sample
+from hoi_core.models.family import Tensors
 from hoi_core.recipe import Cluster
 from hoi_core.store import seed_from
 
@@ -25,12 +26,12 @@ class BucketSampler:
         self._buckets: dict[tuple[int, int], list[Sample]] = defaultdict(list)
         for sample in samples:
             self._buckets[sample.bucket].append(sample)
-        self._steps_per_epoch = sum(-(-len(bucket) // batch) for bucket in self._buckets.values())
+        self.steps_per_epoch = sum(-(-len(bucket) // batch) for bucket in self._buckets.values())
         self._epoch: tuple[int, list[list[Sample]]] = (-1, [])
 
     def at(self, step: int) -> list[tuple[Sample, int]]:
         """The global batch of `step` (from 0), each sample with the seed of its noise."""
-        epoch, position = divmod(step, self._steps_per_epoch)
+        epoch, position = divmod(step, self.steps_per_epoch)
         if self._epoch[0] != epoch:
             self._epoch = epoch, self._shuffle(epoch)
         return [(sample, seed_from(self.seed, step, slot)) for slot, sample in enumerate(self._epoch[1][position])]
@@ -43,6 +44,18 @@ class BucketSampler:
             rows = np.resize(rng.permutation(len(bucket)), (-(-len(bucket) // self.batch), self.batch))
             batches += [[bucket[index] for index in row] for row in rows]
         return [batches[index] for index in rng.permutation(len(batches))]
+
+
+def shortened(batch: Tensors, share: float, seed: int) -> Tensors:
+    """For `share` of the seeds, the windows cut short, as an appearance's last is when it is rendered.
+
+    The video autoencoders are causal, so a window's first latents are those of its first frames.
+    """
+    rng, length = np.random.default_rng(seed), batch["latents"].shape[2]
+    if length < 3 or rng.random() >= share:
+        return batch
+    kept = int(rng.integers(2, length))
+    return {name: tensor[:, :, :kept] if tensor.ndim == 5 else tensor for name, tensor in batch.items()}
 
 
 def busy_share(batch: int, cluster: Cluster) -> float:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -33,7 +34,7 @@ from hoi_core.training.fsdp2 import Fsdp2Engine
 from hoi_core.training.job import TrainingJob
 from hoi_core.training.muon import Muon
 from hoi_core.training.origin import origin_of
-from hoi_core.training.sampler import BucketSampler, MicroBatch, share_of
+from hoi_core.training.sampler import BucketSampler, MicroBatch, share_of, shortened
 from hoi_core.training.zero3 import Zero3Engine
 
 
@@ -120,6 +121,8 @@ class _Trainer:
         buckets = {sample.bucket for sample in self.dataset.samples("train")}
         flops = {bucket: step_flops(self.family, self.config, bucket) if peak else 0 for bucket in buckets}
         meter, last_saved, skipped_in_a_row = Meter(peak), time.monotonic(), 0
+        best = Checkpoint.best(self.job.folder)
+        lowest: Any = best.meta.validation_loss if best else math.inf
         with ThreadPoolExecutor(1) as reader:
             upcoming = reader.submit(self._read, self.step)
             while self.step < self.settings.steps:
@@ -131,7 +134,9 @@ class _Trainer:
                 minutes = (time.monotonic() - last_saved) / 60
                 loss, norm, save_is_due = self._train_step(passes, minutes >= (upkeep.checkpoint_minutes or math.inf))
                 bucket = passes[0][0].samples[0].bucket
-                meter.add(loss, norm, self.settings.batch * self.family.token_count(self.config, bucket), flops[bucket])
+                kept = passes[0][1]["latents"].shape[2] / self.family.sample_shapes(self.config, bucket)["latents"][1]
+                tokens = round(kept * self.settings.batch * self.family.token_count(self.config, bucket))
+                meter.add(loss, norm, tokens, kept * flops[bucket])
                 skipped_in_a_row = 0 if math.isfinite(norm) else skipped_in_a_row + 1
                 if skipped_in_a_row >= min(upkeep.max_skipped_steps, self.settings.steps):
                     self.writer.wait()
@@ -144,20 +149,27 @@ class _Trainer:
                     counters = {
                         "learning_rate": learning_rate(self.settings, self.step),
                         "skipped_steps": self.step - self.updates,
+                        "epoch": self.step / self.sampler.steps_per_epoch,
                     }
                     report(Report(self.step, meter.read() | counters))
                 self.writer.raise_if_failed()
-                if is_last or save_is_due or self.step % upkeep.checkpoint_every == 0:
-                    self._save()
-                    last_saved = time.monotonic()
-                if is_last or self.step % upkeep.validate_every == 0:
+                validates = is_last or self.step % upkeep.validate_every == 0
+                with meter.paused():
+                    held_out_loss = self._validation_loss() if validates else None
+                is_best = upkeep.keep_best and held_out_loss is not None and held_out_loss < lowest
+                if is_last or is_best or save_is_due or self.step % upkeep.checkpoint_every == 0:
+                    self._save(held_out_loss if is_best else None)
+                    last_saved, lowest = time.monotonic(), held_out_loss if is_best else lowest
+                if validates:
                     with meter.paused():
-                        report(self._validate())
+                        metrics = {} if held_out_loss is None else {"validation_loss": held_out_loss}
+                        report(Report(self.step, metrics, self._sample()))
         self.writer.wait()
 
     def _read(self, step: int) -> list[tuple[MicroBatch, Tensors]]:
         passes = share_of(self.sampler.at(step), self.replica, self.replicas, self.settings.micro_batch)
-        return [(micro, self.dataset.read(micro.samples, self.job.stage)) for micro in passes]
+        cut = partial(shortened, share=self.settings.short_windows, seed=seed_from(self.sampler.seed, "length", step))
+        return [(micro, cut(self.dataset.read(micro.samples, self.job.stage))) for micro in passes]
 
     def _train_step(self, passes: list[tuple[MicroBatch, Tensors]], save_is_due: bool) -> tuple[float, float, bool]:
         """One optimizer step. Returns the loss, the gradient's norm, and whether any rank's clock asks to save."""
@@ -176,7 +188,7 @@ class _Trainer:
         loss, due = totals.tolist()
         return loss / dist.get_world_size(), norm, due > 0
 
-    def _save(self) -> None:
+    def _save(self, validation_loss: float | None) -> None:
         job = self.job
         meta = CheckpointMeta(
             stage=job.stage,
@@ -188,34 +200,36 @@ class _Trainer:
             init=str(job.init) if job.init else None,
             run_id=job.run_id,
             origin=self.pin,
+            validation_loss=validation_loss,
         )
         self.writer.save(meta, self.state.to_save() if self.engine.holds_first_copy else {})
 
     @torch.no_grad()
-    def _validate(self) -> Report:
-        """Measures the loss on held-out samples, with the same noise every time, and generates one sample."""
-        stage, recipe = self.job.stage, self.job.recipe
-        held_out = self.dataset.samples("validation")
-        most = recipe.upkeep.validation_samples
-        held_out = held_out[:: max(len(held_out) // most, 1)][:most]
-        metrics = {}
-        if held_out:
-            total = torch.zeros((), device=self.device)
-            seeded = [(item, seed_from("validation", index)) for index, item in enumerate(held_out)]
-            for micro in share_of(seeded, self.replica, self.replicas, 1):
-                batch = self._on_device(self.dataset.read(micro.samples, stage))
-                total += flow_loss(self.denoiser, batch, micro.seeds).sum() * micro.counts
-            dist.all_reduce(total)
-            metrics["validation_loss"] = float(total) / recipe.cluster.ulysses / len(held_out)
+    def _validation_loss(self) -> float | None:
+        """The loss on held-out samples, with the same noise every time; None without any."""
+        held_out, most = self.dataset.samples("validation"), self.job.recipe.upkeep.validation_samples
+        if not (held_out := held_out[:: max(len(held_out) // most, 1)][:most]):
+            return None
+        total = torch.zeros((), device=self.device)
+        seeded = [(item, seed_from("validation", index)) for index, item in enumerate(held_out)]
+        for micro in share_of(seeded, self.replica, self.replicas, 1):
+            batch = self._on_device(self.dataset.read(micro.samples, self.job.stage))
+            total += flow_loss(self.denoiser, batch, micro.seeds).sum() * micro.counts
+        dist.all_reduce(total)
+        return float(total) / self.job.recipe.cluster.ulysses / len(held_out)
 
-        cond = self._on_device(self.dataset.read((held_out or self.dataset.samples("train"))[:1], stage))
+    @torch.no_grad()
+    def _sample(self) -> Frame | None:
+        """Generates one sample, on every rank, since each holds a part of the model. Rank 0 decodes it."""
+        samples = self.dataset.samples("validation") or self.dataset.samples("train")
+        cond = self._on_device(self.dataset.read(samples[:1], self.job.stage))
         truth = cond.pop("latents")
-        generated = sample(self.denoiser, cond, [0])  # on every rank, since each holds a part of the model
+        generated = sample(self.denoiser, cond, [0])
         if dist.get_rank() > 0:
-            return Report(self.step)
+            return None
         autoencoder = self.family.load_autoencoder(self.origin, self.device)
         panels = [autoencoder.decode(latents) for latents in (cond["condition"], generated, truth)]
-        return Report(self.step, metrics, to_frames(torch.cat(panels, dim=-1)))
+        return to_frames(torch.cat(panels, dim=-1))
 
     def _on_device(self, batch: Tensors) -> Tensors:
         return {name: tensor.to(self.device) for name, tensor in batch.items()}

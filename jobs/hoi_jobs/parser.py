@@ -145,8 +145,8 @@ def build_parser() -> argparse.ArgumentParser:
     train.add_argument("--init", metavar="BUNDLE", help="start from these weights")
 
     export = command("export", "join two checkpoints into a bundle", "the checkpoints'")
-    for stage in ("keyframe", "video"):
-        export.add_argument(f"--{stage}", required=True, metavar="CHECKPOINT", help="or a run, for its latest")
+    export.add_argument("--video", required=True, metavar="CHECKPOINT", help="or a run, for its latest")
+    export.add_argument("--keyframe", metavar="CHECKPOINT", help="likewise (default: klein's key frames, as published)")
     export.add_argument("--out", required=True, metavar="BUNDLE")
     for sub in (train, export):
         sub.add_argument(

@@ -15,7 +15,7 @@ from upath import UPath
 from hoi_core.errors import InputError, RunFailed, last_line, reason_of
 from hoi_core.machine import Machine, describe_machine, installed_versions
 from hoi_core.models.loading import ModelRef, check_access, revision_of, unreachable
-from hoi_core.recipe import STAGES, Recipe
+from hoi_core.recipe import Recipe
 from hoi_core.render.renderer import Renderer
 from hoi_core.store import atomic_write, home, require_folder
 from hoi_core.studio.trial import VIDEO, Trial, TrialStage
@@ -133,7 +133,7 @@ def _check_gpus(nodes: dict[str, _Node]) -> Iterator[Check]:
 
 def _check_models(ids: dict[str, str], recipe: Recipe, renderer: Renderer | None) -> Iterator[Check]:
     wanted = [ModelRef(name, None, "config.json") for name in recipe.tracking.models]
-    bases = [ModelRef(base.model, revision_of(base), "transformer/config.json") for base in recipe.bases(STAGES)]
+    bases = [ModelRef(base.model, revision_of(base), "transformer/config.json") for base in recipe.bases(recipe.stages)]
     wanted += renderer.downloads if renderer else bases
     answers = ask(ids, check_access, wanted)
     for index, (model, *_) in enumerate(wanted):

@@ -19,7 +19,7 @@ from hoi_core.preparation.selection import check_splits, select
 from hoi_core.preparation.stages import CutStage, LatentStage
 from hoi_core.preparation.tracks import TrackStage
 from hoi_core.progress import progress
-from hoi_core.recipe import STAGES, Recipe
+from hoi_core.recipe import Recipe
 from hoi_core.reports.dataset_page import write_dataset_page
 from hoi_core.reports.ownership import has_own_page
 from hoi_core.tables.rows import VideoRow
@@ -85,7 +85,7 @@ def _run_stages(rows: list[VideoRow], workspace: Workspace, ledger: Ledger, fini
 
     recipe, saved = workspace.recipe, time.monotonic()
     with open_executor(recipe) as executor:
-        models = [*recipe.tracking.models, *(base.model for base in recipe.bases(STAGES))]
+        models = [*recipe.tracking.models, *(base.model for base in recipe.bases(recipe.stages))]
         executor.require_shared([workspace.root, workspace.cache], [url for row in rows for url in row.files], models)
         items = [Item(row=row, size=ledger.size_of(row)) for row in rows]
         try:

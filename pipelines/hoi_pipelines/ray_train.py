@@ -148,7 +148,7 @@ def _stop(tasks: list[Any]) -> None:
 
 
 def _log(job: TrainingJob, run: "Run", report: trainer.Report) -> None:
-    shown = ("loss", "validation_loss", "tokens_per_second", "mfu")
+    shown = ("epoch", "loss", "validation_loss", "tokens_per_second", "mfu")
     if figures := [f"{name.replace('_', ' ')} {report.metrics[name]:.4g}" for name in shown if name in report.metrics]:
         steps = job.recipe.model_of(job.stage).training.steps
         log.info("%s: step %d of %d, %s", job.stage, report.step, steps, ", ".join(figures))

@@ -25,7 +25,7 @@ from hoi_core.training.job import (
     read_run_config,
     write_run_config,
 )
-from hoi_core.training.sampler import busy_share
+from hoi_core.training.sampler import BucketSampler, busy_share
 from hoi_pipelines.cluster.nodes import require, slots, worker_resources
 from hoi_pipelines.cluster.session import ray_session
 from hoi_pipelines.cluster.shared_paths import require_shared
@@ -58,6 +58,11 @@ def train(root: UPath, run: UPath, recipe: Recipe, stages: tuple[Stage, ...], in
         fit_together = slots(each) >= len(jobs) * recipe.cluster.workers
         for group in [jobs] if fit_together else [[job] for job in jobs]:
             supervise(group, held)
+    for stage in unfinished:
+        if (best := Checkpoint.best(run / stage)) and best.meta.step < recipe.model_of(stage).training.steps:
+            log.warning(
+                "%s: validation was best at step %d; export takes --%s %s", stage, best.meta.step, stage, best.folder
+            )
 
 
 def _checked_dataset(root: UPath, folder: UPath, recipe: Recipe, stage: Stage, init: UPath | None) -> Dataset:
@@ -90,7 +95,13 @@ def _announce(stage: Stage, recipe: Recipe, dataset: Dataset) -> None:
     """Logs what a user should know before the hours are spent."""
     if rejected := len(dataset.manifest.rejected):
         log.warning("%s: the dataset has %d clips, and left out %d", stage, len(dataset.manifest.clips), rejected)
-    if (busy := busy_share(recipe.model_of(stage).training.batch, recipe.cluster)) < 1:
+    training, samples = recipe.model_of(stage).training, dataset.samples("train")
+    epochs = training.steps / BucketSampler(samples, training.batch, 0).steps_per_epoch
+    log.info("%s: %d steps are %.1f epochs of %d pairs", stage, training.steps, epochs, len(samples))
+    if not dataset.samples("validation"):
+        remedy = "give some clips the split validation, or raise pairs.validation_share"
+        log.warning("%s: the dataset has no validation clip, so overfitting would not show: %s", stage, remedy)
+    if (busy := busy_share(training.batch, recipe.cluster)) < 1:
         log.warning("%s: workers idle %.0f%% of the time: the batch does not divide", stage, 100 - 100 * busy)
     if base := recipe.model_of(stage).base:
         log.info("%s: fine-tuning %s, licence: %s", stage, base.model, base.licence)

@@ -63,28 +63,31 @@ def train(
     origin = Bundle.open(locate(init)) if init else None
     from hoi_pipelines.train import train
 
-    train(root, run, chosen, STAGES if stage == "both" else (stage,), origin)
+    train(root, run, chosen, _stages(chosen, stage), origin)
     if stage != "both":
         return Trained(str(run / stage))
-    return export(keyframe=run, video=run, out=run / "bundle", register=register)
+    return export(
+        keyframe=run if "keyframe" in chosen.stages else None, video=run, out=run / "bundle", register=register
+    )
 
 
 @job
 def export(
     *,
-    keyframe: Url,
     video: Url,
     out: Url,
+    keyframe: Url | None = None,
     register: str | None = None,
     recipe: Url | None = None,
     overrides: Overrides = (),
 ) -> Trained:
-    """Joins two checkpoints, or two runs' latest, into a bundle."""
+    """Joins two checkpoints, or two runs' latest, into a bundle. Without `keyframe`, klein makes the key frames."""
     from hoi_core.training.checkpoint import Checkpoint
     from hoi_core.training.export import export_bundle
 
     _check_registration(register)
-    places, folder = dict(zip(STAGES, map(locate, (keyframe, video)), strict=True)), output_folder(out)
+    places = {stage: locate(url) for stage, url in zip(STAGES, (keyframe, video), strict=True) if url}
+    folder = output_folder(out)
     checkpoints = {stage: Checkpoint.find(place, stage) for stage, place in places.items()}
     for stage, checkpoint in checkpoints.items():
         _check_finished(checkpoint, places[stage], folder, register)
@@ -116,9 +119,17 @@ def plan(
         if prepared
         else open_recipe(recipe or "wan14b", overrides)
     )
-    estimate = TrainingEstimate(chosen, STAGES if stage == "both" else (stage,), prepared, pairs, mfu)
+    estimate = TrainingEstimate(chosen, _stages(chosen, stage), prepared, pairs, mfu)
     stages = {str(name): asdict(needs) for name, needs in estimate.stages.items()}
     return Planned(estimate.buckets.total(), estimate.dataset_bytes, stages, "\n".join(estimate.in_words()))
+
+
+def _stages(recipe: Recipe, asked: Literal[Stage, "both"]) -> tuple[Stage, ...]:
+    if asked == "both":
+        return recipe.stages
+    if asked not in recipe.stages:
+        raise InputError(f"with pretrained_keyframes there is no {asked} DiT to train")
+    return (asked,)
 
 
 def _check_finished(checkpoint: "Checkpoint", named: UPath, out: UPath, register: str | None) -> None:

@@ -5,11 +5,13 @@ placement: {turn: false, size: hole, rigid: false, grip: false, avoid_mouth: fal
 colour_anchor: false
 views:
   crop: false
+  own_scale: false
   buckets: [[480, 832], [832, 480], [576, 576]]
 keyframe:
   base:
     model: black-forest-labs/FLUX.1-dev
   conditioning: tokens
+  own_view: false
   training: {outside_weight: 1}
 video:
-  training: {outside_weight: 1}
+  training: {outside_weight: 1, short_windows: 0}

@@ -4,6 +4,7 @@ hole:
 paste: {photo_within: 40, source_within: 60}
 views:
   window: 9
+  own_scale: false  # at this size, sharpness would change visibly from window to window
   buckets: [[96, 96], [80, 112], [112, 80], [64, 128], [128, 64]]
 pairs:
   variants: 3
@@ -25,6 +26,7 @@ keyframe:
     joint_attention_dim: 16
     pooled_projection_dim: 16
   panel: 0.125
+  own_view: false
   prediction: correction
   training:
     steps: 900
@@ -35,6 +37,7 @@ keyframe:
     warmup: 50
     decay_share: 0.5
     shift: 5
+    short_windows: 0
     outside_weight: 0.5
     huber: 0.1
   sampling: {steps: 4, shift: 8}
@@ -59,6 +62,7 @@ video:
     warmup: 50
     decay_share: 0.5
     shift: 5
+    short_windows: 0
     outside_weight: 0.5
     huber: 0.1  # a squared error smears what it is unsure of, hand and background, over the product
   sampling: {steps: 4, shift: 8}

@@ -1,4 +1,4 @@
-# Our recommendation, for 8 H100s. Non-commercial, because of FLUX.1-Fill-dev.
+# For 8 H100s. Non-commercial, because of FLUX.1-Fill-dev.
 views:
   window: 81
   buckets: [  # a frame's tokens divide by 8 in each, for Ulysses
