@@ -1,6 +1,6 @@
 """Evaluates the demo's bundle beside baselines, the union hole and the paper's ablations, and prints the table.
 
-python benchmarks/quality.py DEMO FOLDER [--real CLIPS PRODUCTS]
+python benchmarks/quality.py DEMO FOLDER [--real CLIPS PRODUCTS] [--set A.B=C]
 
 DEMO is the folder of a finished `hoi demo`. The other bundles are trained as its was. Run again, it resumes.
 """
@@ -134,13 +134,22 @@ def inpainted(swap, source):
         yield np.rint(255 * photo[..., :3] + (1 - photo[..., 3:]) * filled).clip(0, 255).astype(np.uint8)
 
 
-def evaluate(demo, folder, name, inputs, rows):
+def evaluate(demo, folder, name, inputs, rows, shared):
     for number, (_, model, settings) in enumerate(rows):
         scored = ["--results", folder / name / model]
         if model not in BASELINES:
             scored = ["--model", model if model == "draft" else bundle_of(model, demo, folder)]
         out, unneeded = folder / "evaluations" / f"{name}-{number}", ["judges={dino: null, inception: null, amt: null}"]
-        hoi("evaluate", *inputs, *scored, "--out", out, "--cache", folder / "cache", *flags(settings + unneeded))
+        hoi(
+            "evaluate",
+            *inputs,
+            *scored,
+            "--out",
+            out,
+            "--cache",
+            folder / "cache",
+            *flags(settings + unneeded + shared),
+        )
 
 
 def lines_of(folder, name, rows):
@@ -176,8 +185,9 @@ def cell(row, digits):
 
 def print_table(lines):
     titles = ["", "Against `small`", *(title for title, _ in COLUMNS.values())]
+    measured = [column for column in range(len(titles)) if any(line[column] for line in lines)]
     for cells in (titles, ["---"] * len(titles), *lines):
-        print(f"| {' | '.join(cells)} |")
+        print(f"| {' | '.join(cells[column] for column in measured)} |")
 
 
 def absolute(path):
@@ -189,6 +199,7 @@ if __name__ == "__main__":
     parser.add_argument("demo", type=absolute)
     parser.add_argument("folder", type=absolute)
     parser.add_argument("--real", nargs=2, type=absolute, metavar=("CLIPS", "PRODUCTS"))
+    parser.add_argument("--set", action="append", default=[], metavar="A.B=C", help="for every evaluation")
     given = parser.parse_args()
     small = Bundle.open(locate(bundle_of("small", given.demo, given.folder)))
     sets = {"studio": (write_studio_set(given.folder / "studio", small), STUDIO_ROWS)}
@@ -196,6 +207,6 @@ if __name__ == "__main__":
         sets["real"] = ([given.real[0], "--products", given.real[1], "--frames", REAL_FRAMES], REAL_ROWS)
     with ray_session():
         for name, (inputs, rows) in sets.items():
-            evaluate(given.demo, given.folder, name, inputs, rows)
+            evaluate(given.demo, given.folder, name, inputs, rows, given.set)
     print(hardware())
     print_table([line for name, (_, rows) in sets.items() for line in lines_of(given.folder, name, rows)])
