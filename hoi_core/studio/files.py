@@ -6,11 +6,11 @@ import numpy as np
 from upath import UPath
 
 from hoi_core.layout.product import Product
-from hoi_core.media.morphology import strays
 from hoi_core.media.mp4 import write_mp4
 from hoi_core.media.video import Timeline
 from hoi_core.studio.products import make_object
 from hoi_core.studio.scene import FPS, FilmedFrame, Scene
+from hoi_core.tracking.given import clean_mask
 
 TRAINING_CLIP = (12, 192, 144)  # frames, width, height: about the resolution that the small recipe sees
 TRAINING_COLUMNS = "id,video,mask,fingers"
@@ -19,7 +19,7 @@ TRAINING_COLUMNS = "id,video,mask,fingers"
 def write_clip(filmed: list[FilmedFrame], folder: UPath, *others: Literal["fingers", "hand"]) -> None:
     """Writes `video.mp4`, the product's `mask.mp4`, and the whole hands' masks under each name in `others`."""
     timeline = Timeline.constant(len(filmed), FPS)
-    held = [each.product & ~strays(each.product) for each in filmed]  # specks between fingers would be warned of
+    held = [clean_mask(each.product)[0] for each in filmed]  # as it will be read, which then warns of no speck
     tracks = {"mask": held} | {name: [each.hand for each in filmed] for name in others}
     for name, masks in tracks.items():
         write_mp4(folder / f"{name}.mp4", (np.dstack([np.uint8(255) * mask] * 3) for mask in masks), timeline, crf=4)

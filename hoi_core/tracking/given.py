@@ -36,7 +36,7 @@ def read_object_masks(path: UPath, video: Video, cuts: Sequence[int]) -> Masks:
 
     def cleaned() -> Iterator[Mask]:
         for index, given in enumerate(read_masks(path, video, "object")):
-            mask, has_strays[index], is_scattered[index] = _clean(given)
+            mask, has_strays[index], is_scattered[index] = clean_mask(given)
             areas[index], rects[index] = np.count_nonzero(mask), bounding_rect(mask)
             yield mask
 
@@ -68,7 +68,7 @@ def read_object_masks(path: UPath, video: Video, cuts: Sequence[int]) -> Masks:
     return Masks.of(map(repaired, range(count)))
 
 
-def _clean(mask: Mask) -> tuple[Mask, bool, bool]:
+def clean_mask(mask: Mask) -> tuple[Mask, bool, bool]:
     """The object's pieces; whether others were dropped; and whether the mask looks like several objects."""
     count, labels, stats, _ = cv2.connectedComponentsWithStats(mask.astype(np.uint8))
     if count <= 2:
