@@ -15,7 +15,7 @@ from hoi_core.tracking.detector import Detection, Detector
 from hoi_core.tracking.evidence import Evidence
 from hoi_core.tracking.finder import Finder, rank
 from hoi_core.tracking.rects import box_iou
-from hoi_core.tracking.sam import Sam, bounding_rect
+from hoi_core.tracking.sam import Sam, bounding_rect, box_fits
 from hoi_core.tracking.target import Target
 from hoi_core.tracking.track import Track
 from hoi_core.tracking.tracker import Tracker
@@ -44,6 +44,22 @@ def test_an_object_held_on_most_looks_beats_one_strong_look_and_is_tracked_from_
 def test_an_object_that_turns_its_back_is_not_its_own_rival():
     looks = {at: [seen(at // 10, 0.6, colour=int(at >= 30))] for at in range(0, 60, 10)}
     assert [(at, score) for at, _, score in rank(looks)] == [(0, 0.6)]
+
+
+def test_an_object_is_tracked_from_its_whole_and_not_from_a_part_that_looks_like_its_edge_on_view():
+    whole, part = seen(0, 0.6, 1, area=0.05), seen(2, 0.3, 0, area=0.01)
+    looks = {0: [whole, part], 10: [seen(0, 0.9, 0, area=0.01)], 20: [seen(0, 0.9, 0, area=0.01)]}
+    assert [(at, view) for at, view, _ in rank(looks)] == [(0, whole)]
+
+
+def test_a_box_prompt_prefers_a_stable_mask_that_spans_the_box_and_stays_in_it():
+    logits = np.full((4, 64, 64), -9.0)
+    logits[0, 8:56, 8:56] = 9
+    logits[1, 8:56, 8:56] = np.random.default_rng(0).normal(0.5, 1, (48, 48))
+    logits[2, 8:24, 8:56] = 9
+    logits[3] = -logits[0]
+    whole, *others = box_fits(logits, np.array([0.8, 0.95, 0.95, 0.95]), (0, 0, 128, 128), (16, 16, 112, 112))
+    assert whole > max(others) + 0.1
 
 
 def test_two_objects_that_are_held_in_turn_are_rivals():

@@ -106,11 +106,11 @@ def _match(one: Evidence, frame: int, looks: Looks) -> dict[int, Evidence]:
 
 
 def _turned(views: dict[int, Evidence], looks: Looks, min_score: float) -> dict[int, Evidence]:
-    """Views of an object's other sides, unlike in colour or size: what is best held in its place where it is missed."""
+    """Views of an object's other sides, unlike in colour or size: what is best held in its place, or around a part."""
     turned = {}
-    for at in looks.keys() - views.keys():
-        best = max(looks[at], key=lambda other: other.score, default=None)
-        if best and best.score >= min_score:
+    for at, seen in looks.items():
+        best = max(seen, key=lambda other: other.score, default=None)
+        if best and best.score >= min_score and (at not in views or best.area > WHOLE_VIEW * views[at].area):
             nearest = views[min((abs(frame - at), frame) for frame in views)[1]]
             if share_inside(*sorted((best.detection.box, nearest.detection.box), key=box_area)) > 0.5:
                 turned[at] = best
