@@ -12,15 +12,16 @@ from hoi_core.errors import InputError
 from hoi_core.layout.geometry import BoxTrack, corners, side
 from hoi_core.layout.product import Product
 from hoi_core.media.mattes import image_levels, read_mask_image
-from hoi_core.media.morphology import convex_hull, dilate, inpaint
+from hoi_core.media.morphology import convex_hull, dilate, fill_holes, inpaint
 from hoi_core.media.photo import full_size
 from hoi_core.store import locate
 from hoi_core.tables.rows import ProductRow
 from hoi_core.tracking.alpha import has_clear_pixels, is_framed_photo, without_debris
 from hoi_core.tracking.backdrop import Backdrop, fit_backdrop
 from hoi_core.tracking.doubt import Doubts, backdrop_doubts, outline_doubts, scene_doubts
-from hoi_core.tracking.gaps import continuation, foreign_gaps
+from hoi_core.tracking.gaps import RARE, colour_shares, continuation, foreign_gaps, surroundings
 from hoi_core.tracking.packshot import matte, product_boxes, rough_outline, separate
+from hoi_core.tracking.pieces import pieces
 from hoi_core.tracking.sam import Prompt, Sam, bounding_rect, full_mask, stability, without_specks
 from hoi_core.tracking.target import Box, check_box
 
@@ -104,7 +105,7 @@ def _cut_from_scene(image: Frame, sam: Sam, box: Box | None) -> tuple[Array, Dou
     if not box:
         rough = _main_object(image, sam)
         box = bounding_rect(rough := rough | continuation(rough, image))
-    mask = _clean_mask(sam.segment(image, box))  # a second pass, on a crop, gives finer edges
+    mask = _clean_mask(sam.segment_rated(image, box, context=1.1)[0], image)  # a close crop shows small holes
     if not mask.any():
         raise InputError(NO_OBJECT)
     mask |= foreign_gaps(mask, image)
@@ -152,11 +153,14 @@ def _main_object(image: Frame, sam: Sam) -> Mask:
     return mask
 
 
-def _clean_mask(mask: Mask) -> Mask:
-    """Removes specks and fills pinholes (labels and highlights); a handle's hole is large enough to stay."""
+def _clean_mask(mask: Mask, image: Frame) -> Mask:
+    """Removes specks and fills small holes (labels and highlights), unless they have the colours of the scene."""
     mask = without_specks(mask)
-    _, labels, stats, _ = cv2.connectedComponentsWithStats((~mask).astype(np.uint8))
-    return mask | (stats[:, cv2.CC_STAT_AREA] < 0.015 * mask.sum())[labels]
+    area, is_scene = mask.sum(), colour_shares(image, surroundings(mask)) > 10 * RARE
+    for window, hole in pieces(fill_holes(mask) & ~mask):
+        if hole.sum() < (0.001 if is_scene[window][hole].mean() > 0.7 else 0.015) * area:
+            mask[window] |= hole
+    return mask
 
 
 def least_occluded_frame(boxes: BoxTrack, window: range) -> int:

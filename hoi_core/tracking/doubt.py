@@ -17,16 +17,16 @@ Doubts = dict[str, float]  # by cause, which is worded to follow "since"
 MAX_SOFT, MAX_ON_BORDER, MAX_UNSPANNED = 0.3, 0.1, 0.4
 MAX_GUESSED, MAX_LEFT_OUT, MAX_DISPUTED, MAX_SCENE = 0.05, 0.03, 0.2, 0.65
 MAX_PIECES = 3.5
+CUT_OFF = "the photo's border cuts it off"
 FLAT, WALL = 0.8, 0.2  # shares of the mask, and of the photo's border, that have one colour
 VISIBLE_STEP = 4  # levels
 
 
 def outline_doubts(image: Frame, mask: Mask, box: Box) -> Doubts:
     """Doubts that hold for any photo. `box` is where the product was sought."""
-    border = np.concatenate([mask[1], mask[-2], mask[:, 1], mask[:, -2]]) if min(mask.shape) > 2 else mask
     return {
         "much of its outline follows no edge in the photo": _unseen_share(image, mask) / MAX_SOFT,
-        "the photo's border cuts it off": float(border.mean()) / MAX_ON_BORDER,
+        CUT_OFF: _border_share(mask) / MAX_ON_BORDER,
         "it fills only a part of the product's box": (1 - box_iou(bounding_rect(mask), box)) / MAX_UNSPANNED,
         "it falls into pieces": max(len(list(pieces(mask, 0.01 * mask.sum()))) - 1, 0) / (MAX_PIECES - 1),
     }
@@ -47,11 +47,17 @@ def scene_doubts(image: Frame, mask: Mask, rough: Mask) -> Doubts:
     border[4:-4, 4:-4] = False
     is_wall = own[mask].mean() > FLAT and colour_shares(image, border)[mask].mean() > WALL
     return {
+        CUT_OFF: _border_share(mask | rough) / MAX_ON_BORDER,
         "it is a patch of the plain wall or table": 2.0 if is_wall else 0.0,
         "SAM outlines it in two ways": float((mask ^ rough).sum() / (mask | rough).sum() / MAX_DISPUTED),
         "most of it has the colours of the scene": float(np.minimum(beyond[mask] / own[mask], 1).mean() / MAX_SCENE),
         "its colours go on beyond its outline": float(continuation(mask, image).sum() / mask.sum() / MAX_LEFT_OUT),
     }
+
+
+def _border_share(mask: Mask) -> float:
+    near = dilate(mask, 1)
+    return float(np.concatenate([near[0], near[-1], near[:, 0], near[:, -1]]).mean())
 
 
 def _unseen_share(image: Frame, mask: Mask) -> float:

@@ -111,10 +111,10 @@ class Sam:
         """Segments the object in `box`, on a crop around it."""
         return self.segment_rated(image, box)[0]
 
-    def segment_rated(self, image: Frame, box: Box) -> tuple[Mask, float]:
-        """Like `segment`, with how well the mask fits the box, from 0 to 1."""
+    def segment_rated(self, image: Frame, box: Box, context: float = 1.5) -> tuple[Mask, float]:
+        """Like `segment`, with how well the mask fits the box, from 0 to 1. The crop is `context` times the box."""
         x0, y0, x1, y1 = box
-        rect = square_around((x0 + x1) / 2, (y0 + y1) / 2, 1.5 * max(x1 - x0, y1 - y0) + 16, image.shape)
+        rect = square_around((x0 + x1) / 2, (y0 + y1) / 2, context * max(x1 - x0, y1 - y0) + 16, image.shape)
         # A slightly wider box takes in a knob or a spout that `box` cuts off.
         logits, ious = self.propose(image, rect, [Prompt.box(*box), Prompt.box(*grown(box, 0.06))])
         logits = np.concatenate(logits)  # (6, h, w)
