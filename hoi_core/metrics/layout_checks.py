@@ -7,7 +7,7 @@ which a presenter may well put down, drink from or take out of the frame.
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.ndimage import distance_transform_edt, median_filter
+from scipy.ndimage import distance_transform_edt, maximum_filter1d, median_filter, minimum_filter1d
 
 from hoi_core.arrays import Array, Mask
 from hoi_core.layout.geometry import BoxTrack, corners, side
@@ -85,14 +85,17 @@ def _size_changes(layout: Layout, track: BoxTrack, appearance: range) -> Array |
     """(N,) the product's largest size over its smallest, peaking where it is furthest from its usual one.
 
     Distance changes the hands too, and the detector's boxes of them are noisy. So a change counts only as far as the
-    product has it and the hands do not. None if they were not seen.
+    product has it and no sighting of the hands around then does. None if they were not seen.
     """
     hand_sides = np.array([]) if track.hand_sides is None else track.hand_sides[appearance]
     if len(seen := np.flatnonzero(~np.isnan(hand_sides))) < SUSTAINED:
         return None
-    own = np.log(side(layout.boxes[appearance]))
-    hands = np.interp(np.arange(len(own)), seen, median_filter(np.log(hand_sides[seen]), SUSTAINED, mode="mirror"))
-    changes = [values - np.median(values) for values in (own, own - hands)]
-    unexplained = np.median([*changes, np.zeros(len(own))], axis=0)
+    own, hands = np.log(side(layout.boxes[appearance])), median_filter(np.log(hand_sides[seen]), 3, mode="mirror")
+    own -= np.median(own)
+    least, most = (
+        np.interp(np.arange(len(own)), seen, extreme(hands - np.median(hands), 3))
+        for extreme in (minimum_filter1d, maximum_filter1d)
+    )
+    unexplained = own - own.clip(np.minimum(least, 0), np.maximum(most, 0))
     factors: Array = np.exp(np.ptp(unexplained) * np.abs(unexplained) / max(np.abs(unexplained).max(), 1e-9))
     return factors

@@ -12,7 +12,7 @@ DROPOUT_SECONDS = 0.5
 # Beyond these a result is flagged.
 MIN_PRODUCT, MIN_FIDELITY, MIN_EDITED = 0.5, 0.3, 0.5
 MAX_LEFTOVER, MAX_FLICKER, MAX_FROZEN = 0.05, 2.0, 0.2
-MAX_HAND_GAP, MAX_MOUTH_COVERED, MAX_SIZE_CHANGE, MAX_HIDDEN = 0.08, 0.25, 1.2, 0.6
+MAX_HAND_GAP, MAX_MOUTH_COVERED, MAX_SIZE_CHANGE, MAX_HIDDEN = 0.08, 0.25, 1.12, 0.6
 MAX_KEYFRAME_JUMP = 0.01
 LAYOUT_CHECKS = ("hand_gap", "mouth_covered", "size_change", "hidden")
 HIGHER_IS_WORSE = ("leftover", "flicker", "frozen", *LAYOUT_CHECKS, "cutout_doubt", "keyframe_jump")

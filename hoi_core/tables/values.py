@@ -75,7 +75,7 @@ class Correction(BaseModel):
     def _from_text(cls, cell: Any) -> Any:
         if not isinstance(cell, str):
             return cell
-        at, *words = (word.strip(" ,") for word in re.split(r"(?i)\b(box|point|not)\s*=", cell))
+        at, *words = (word.strip(" ,") for word in re.split(r"(?i)\b(box|point|not) ?=", " ".join(cell.split())))
         values = defaultdict(list)
         for name, numbers in zip(words[::2], words[1::2], strict=True):
             values[name.lower()].append(numbers)

@@ -83,11 +83,12 @@ class TrainingEstimate:
         for stage, needs in self.stages.items():
             family, config = self._families[stage], self._configs[stage]
             base, training, bucket = family.settings.base, family.settings.training, largest_bucket(family, config)
+            height, width = (family.stride * cells for cells in family.sample_shapes(config, bucket)["latents"][2:])
             yield f"\n{stage}: " + (f"{base.model} (licence: {base.licence})" if base else "from scratch")
             yield f"  parameters  {needs.parameters:,}, with {needs.trained_parameters:,} trained"
             yield (
                 f"  memory      {_size(needs.memory_bytes)} on each of {recipe.cluster.workers} workers, traced under "
-                f"FSDP2 at {bucket[0]}x{bucket[1]} ({family.token_count(config, bucket):,} tokens)"
+                f"FSDP2 at {width}x{height} ({family.token_count(config, bucket):,} tokens)"
             )
             if needs.memory_bytes > COMFORTABLE_GIB * GIB:
                 yield f"{'':14}too much for 80 GB: raise cluster.shard_size or cluster.ulysses, or shrink the buckets"
