@@ -101,7 +101,7 @@ def recipe_in(words):
     given = vars(build_parser().parse_args(words))
     given.pop("json", None)
     arguments = validated(getattr(api, given.pop("command")), given)
-    return open_recipe(arguments.get("recipe", "wan14b"), arguments.get("overrides", ()))
+    return open_recipe(arguments.get("recipe", "wan14b-klein"), arguments.get("overrides", ()))
 
 
 def box_mask(box, shape):

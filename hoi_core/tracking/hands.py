@@ -30,7 +30,7 @@ from hoi_core.tracking.sam import (
 STRETCH_SECONDS = 2.5  # after this the hands are outlined anew, before a mask can creep onto a sleeve or a neck
 NEAR = 0.25  # of a hand's side: how far its box may be from the object that it holds
 FRAMES_TRIED = 3
-MIN_QUALITY = 0.35  # SAM's predicted IoU times its stability; below it, the mask may be of a sleeve or of hair
+MIN_QUALITY = 0.25  # SAM's predicted IoU times its stability; below it, the mask may be of a sleeve or of hair
 MIN_DROPPED = 0.06  # of a hand's box, near the object
 MIN_COVERED = 0.2  # of a hand's box, beside the object: with less of it tracked, that hand was missed
 
