@@ -8,7 +8,7 @@ from hoi_core.dataset.encoding import encoding_of
 from hoi_core.effects import VERSION_1_FIELDS, Affects, Legacy, marker_of, section_of
 from hoi_core.recipe import Hole, Recipe, Vace, differences
 from hoi_core.store import fingerprint
-from hoi_jobs.resolve import open_recipe
+from hoi_jobs.resolve import open_dataset_recipe, open_recipe
 from support import recipe_of
 from test_stored_keys import FIRST_SMALL, GOLDEN, digests_of
 
@@ -97,3 +97,12 @@ def test_a_new_field_that_is_set_counts_even_if_it_was_left_untagged(folder, cha
 def test_a_field_changes_what_it_affects_and_nothing_else(setting, effects):
     before, after = recipe_of("small"), recipe_of("small", setting)
     assert {effect.name for effect in Affects if before.dump(effect) != after.dump(effect)} - {"NOTHING"} == effects
+
+
+def test_a_dataset_that_is_encoded_anew_takes_nothing_from_its_earlier_recipe(caplog):
+    for earlier in ("small", "paper"):
+        assert open_dataset_recipe("wan14b-klein", (), recipe_of(earlier).dump()) == recipe_of("wan14b-klein")
+    assert not caplog.text
+    stored = recipe_of("wan14b", "views.own_scale=false").dump()
+    assert not open_dataset_recipe("wan14b-klein", (), stored).views.own_scale  # Wan's latents stay
+    assert "views.own_scale is False, not True" in caplog.text

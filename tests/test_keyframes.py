@@ -96,18 +96,23 @@ def test_key_frames_alone_cost_little_and_the_full_run_reuses_them(catalog, fold
     assert np.abs(pixels_of(folder / "out/a/tea.mp4")[0] - Image.open(folder / "out/a/tea.keyframe.png")).mean() < 6
 
 
-def test_changing_a_key_frame_redoes_only_its_pair_and_a_retouched_picture_stays(catalog, folder):
+def test_a_picture_that_is_retouched_in_place_becomes_the_key_frame_and_is_never_replaced(catalog, folder):
     (frames, masks), picture = square_shot(0, 8), folder / "out/a/tea.keyframe.png"
     catalog(keyframes_only=True)
-    write_keyframe(picture, frames[0], masks[0])
-    retouched, pairs = picture.read_bytes(), folder / "pairs.csv"
-    pairs.write_text("video,product,seed\na,tea,1\nb,tea,1")
-    assert catalog(pairs=pairs, keyframes_only=True).pairs == 1
-    assert "is not the picture that this catalog made" in rows_of(folder)["a"]["reason"]
+    wanted, retouched = write_keyframe(picture, frames[0], masks[0]), picture.read_bytes()
+    assert (catalog(keyframes_only=True).pairs, catalog().pairs, catalog().pairs) == (0, 2, 0)
+    assert np.abs(pixels_of(folder / "out/a/tea.mp4")[0] - wanted).mean() < 6
+
+    (folder / "pairs.csv").write_text("video,product,seed\na,tea,1\nb,tea,1")
+    assert catalog(pairs=folder / "pairs.csv", keyframes_only=True).pairs == 1
+    assert "was retouched for other inputs" in rows_of(folder)["a"]["reason"]
     assert picture.read_bytes() == retouched
 
-    pairs.write_text("video,product,keyframe\na,tea,out/a/tea.keyframe.png\nb,tea,")
-    assert catalog(pairs=pairs, keyframes_only=True).counts["failed"] == 0
+
+def test_changing_a_key_frame_redoes_only_its_pair(catalog, folder):
+    (frames, masks), picture, pairs = square_shot(0, 8), folder / "key.png", folder / "pairs.csv"
+    write_keyframe(picture, frames[0], masks[0])
+    pairs.write_text("video,product,keyframe\na,tea,key.png\nb,tea,")
     assert (catalog(pairs=pairs).pairs, catalog(pairs=pairs).pairs) == (2, 0)
     wanted = write_keyframe(picture, frames[0], masks[0], colour=(20, 20, 230))
     assert catalog(pairs=pairs).pairs == 1

@@ -114,6 +114,14 @@ def test_a_real_height_goes_by_the_object_else_the_face_else_the_hand(height_cm)
         faceless.layout(track=replace(film.rigid, hand_sides=None), height_cm=height_cm)
 
 
+def test_an_appearance_without_a_ruler_goes_by_the_others():
+    film = filmed(0, 0, 1)
+    track, faces = replace(film.rigid, cuts=[40], hand_sides=None), film.faces.copy()
+    faces[40:] = np.nan
+    heights = replace(film, faces=faces).layout(track=track, height_cm=12)[0].boxes[:, 3]
+    assert heights[40] == pytest.approx(heights[39], rel=0.03)
+
+
 def test_a_tall_product_stays_off_the_mouth_at_one_size_unless_it_is_shifted_there():
     film = filmed(0, 0, 1)
     assert film.flags(POLE) == []

@@ -70,6 +70,7 @@ class KeyframeRecord(BaseModel):
 
     origin: Provenance
     sha256: str
+    size: int
     replaces: str | None = None  # that of our earlier picture, which is there until this one has taken its place
     is_written: bool = False
 
@@ -131,11 +132,15 @@ class Folder:
     def records(self) -> dict[str, Record]:
         return self._read_all("records", self.record)
 
-    def keyframe_records(self) -> dict[str, KeyframeRecord]:
-        """Those of the key frames whose pictures are there, retouched or not."""
+    def keyframes(self) -> dict[str, tuple[KeyframeRecord, bool]]:
+        """The record of each key frame whose picture is there, and whether that was retouched (told by its size)."""
         records = self._read_all("keyframes", self._keyframe_record)
-        pictures = set(files_under(self.root, 2)) if records else set()
-        return {name: one for name, one in records.items() if one.is_written and f"{name}{KEYFRAME}" in pictures}
+        sizes = sizes_under(self.root) if records else {}
+        return {
+            name: (record, size != record.size)
+            for name, record in records.items()
+            if record.is_written and (size := sizes.get(f"{name}{KEYFRAME}")) is not None
+        }
 
     def save_keyframe(self, name: str, origin: Provenance, png: bytes) -> KeyframeRecord:
         """Stores a key frame's picture. Raises if a file in its place is not ours, or has been retouched."""
@@ -144,7 +149,7 @@ class Folder:
             earlier = self._keyframe_record(name) if exists(record_path) else None
             if not (earlier and found in (earlier.sha256, earlier.replaces)):
                 raise InputError(f"{path} is not the picture that this catalog made, so it stays: move it away")
-        record = KeyframeRecord(origin=origin, sha256=hashlib.sha256(png).hexdigest(), replaces=found)
+        record = KeyframeRecord(origin=origin, sha256=hashlib.sha256(png).hexdigest(), size=len(png), replaces=found)
         write_json(record_path, {"version": VERSION, **record.model_dump()})
         with atomic_write(path) as partial:
             partial.write_bytes(png)

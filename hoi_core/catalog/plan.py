@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Literal, TypeAlias, TypeVar
 
@@ -67,9 +67,12 @@ class CatalogPlan:
             self.videos, lambda row: self.preparer.keys_of_video(row, renderer.needs_hands, request.frames)
         )
         self.product_keys, self._unread_products = _keys_of(self.products, self.preparer.keys_of_product)
+        self.keyframes_only, self._pictures = request.keyframes_only, folder.keyframes()
+        retouched = {name for name, (_, is_retouched) in self._pictures.items() if is_retouched}
+        self._retouched = {pair.name for pair in pairs if pair.name in retouched and not pair.keyframe}
+        pairs = [replace(p, keyframe=str(folder.keyframe(p.name))) if p.name in self._retouched else p for p in pairs]
         given = {pair.keyframe: pair.keyframe for pair in pairs if pair.keyframe}
         self._keyframes, self._unread_keyframes = _keys_of(given, GivenKeyframe.of)
-        self.keyframes_only, self._keyframe_records = request.keyframes_only, folder.keyframe_records()
         self._records, self._sizes, self._failures = folder.records(), folder.sizes(), folder.failures()
         self.entries = {pair.name: self._entry(pair) for pair in pairs}
         self.removed = {name: record for name, record in self._records.items() if name not in self.entries}
@@ -150,13 +153,21 @@ class CatalogPlan:
             return Entry(pair, "unusable", None, record, reason)
         if name in self._sizes and not (record and record.owns(self._sizes[name])):
             return Entry(pair, "unusable", None, None, self.folder.why_foreign(name, record))
+        if name in self._retouched and not self._fits_its_picture(pair):
+            remedy = "move it away, or name it as this pair's keyframe"
+            return Entry(pair, "unusable", None, record, f"{pair.keyframe} was retouched for other inputs: {remedy}")
         entry = Entry(pair, record.state(origin, self._sizes[name]) if record else "new", origin, record)
-        made = self._keyframe_records.get(name)
-        entry.has_keyframe = made is not None and made.origin.state(origin) == "current"
+        if made := self._pictures.get(name):
+            entry.has_keyframe = name in self._retouched or made[0].origin.state(origin) == "current"
         if self._is_due(entry.state) and (failure := self._failures.get(name)):
             is_same_try = (failure.inputs_hash, failure.model_digest) == (origin.inputs_hash, origin.model_digest)
             entry.reason = failure.reason if is_same_try else None
         return entry
+
+    def _fits_its_picture(self, pair: Pair) -> bool:
+        """Whether a pair's inputs are still those from which its key frame's picture was made."""
+        origin = self._origin(replace(pair, keyframe=None))
+        return origin is not None and origin.inputs_hash == self._pictures[pair.name][0].origin.inputs_hash
 
     def _is_due(self, state: PairState) -> bool:
         return state in ("new", "changed") or (state == "stale" and self._refresh)

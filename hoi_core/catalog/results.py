@@ -44,14 +44,14 @@ def write_results(plan: CatalogPlan) -> list[dict[str, Any]]:
 
 def _row(entry: Entry) -> dict[str, Any]:
     pair, record = entry.pair, entry.record
+    keyframe = {"keyframe": f"{pair.name}{KEYFRAME}"} if entry.has_keyframe and entry.state != "current" else {}
     if record and not entry.reason and entry.state in ("current", "stale"):
         is_stale = entry.state == "stale"
         reason = "another model or recipe made it; --refresh all redoes it" if is_stale else None
-        return _of_record(pair.name, record) | {"status": "stale" if is_stale else "done", "reason": reason}
+        return _of_record(pair.name, record) | keyframe | {"status": "stale" if is_stale else "done", "reason": reason}
     reason = (entry.reason or "not rendered yet") + ("; an earlier result is still in its place" if record else "")
     known = _of_origin(entry.origin) if entry.origin else {"video_id": pair.video.id, "product_id": pair.product.id}
-    known |= {"keyframe": f"{pair.name}{KEYFRAME}"} if entry.has_keyframe else {}
-    return known | {"status": "failed" if entry.reason else "pending", "reason": reason}
+    return known | keyframe | {"status": "failed" if entry.reason else "pending", "reason": reason}
 
 
 def _of_origin(origin: Provenance) -> dict[str, Any]:

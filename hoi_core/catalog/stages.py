@@ -54,7 +54,7 @@ class RenderStage:
             yield replace(item, record=record)
             return
         plan = self._plan_of(item.spec)
-        if item.segment.start == plan.first_frame.start:
+        if item.spec.keyframe and item.segment.start == plan.first_frame.start:
             plan.check_keyframe()  # which refuses an unfit one, before the weights are loaded
         last_chunk = plan.tasks(item.segment)[-1]  # handed on even if it is stored, so that the pair is joined
         for task in dict.fromkeys([*plan.pending([item.segment]), last_chunk]):

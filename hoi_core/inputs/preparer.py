@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -102,8 +103,16 @@ class InputPreparer:
         if self.has(keys) and not Target.of(row).needs_detector:  # a detector's choice is announced each time
             return
         video = self.open_video(row, keys)
-        with self._tracking(row, keys, keys.track):
-            track = self._tracker.track(video, Target.of(row), partial(review, video, row.text, candidates))
+        target, reviewed = Target.of(row), partial(review, video, row.text, candidates)
+        if row.corrections and not row.mask:  # stored too, so that the next correction starts from it
+            uncorrected = replace(target, corrections=())
+            with self._tracking(row, keys, self._tracker.key(keys.content, row.start, row.end, uncorrected)) as is_new:
+                if is_new:
+                    self._tracker.track(video, uncorrected, reviewed)
+        with self._tracking(row, keys, keys.track) as is_new:
+            if is_new:  # a deleted track may have been of another object
+                remove_file(self.cache.summary_path(keys))
+            track = self._tracker.track(video, target, reviewed)
         if track.key != keys.track:
             raise InputError(f"{' or '.join(row.files)} changed while it was read")
         if not exists(self.cache.summary_path(keys)) and not track.boxes.appearances:
@@ -111,6 +120,7 @@ class InputPreparer:
         if keys.fingers and not row.fingers:
             with self._tracking(row, keys, keys.fingers) as is_new:
                 if is_new:
+                    remove_file(self.cache.summary_path(keys))
                     self._tracker.follow_hands(video, track)
         if not exists(self.cache.summary_path(keys)):
             hands = Track.load(self.cache.root, keys.fingers) if keys.fingers else None

@@ -35,21 +35,29 @@ class PromptItem(WorkItem):
 
 
 class PromptEmbedder:
-    """Its encoders load on first use and wait in host memory, so that the GPU holds one at a time, and briefly."""
+    """Its encoders wait in host memory, so that a GPU shared with the DiTs holds one at a time, and briefly."""
 
     def __init__(self, cache: UPath, device: str) -> None:
         self._cache, self._device, self._lock = cache, torch.device(device), threading.Lock()
         self._encoders: dict[tuple[type[TextEncoder], str], TextEncoder] = {}
+
+    def load(self, prompts: Iterable[Prompt]) -> None:
+        """Loads these prompts' encoders now. Loading changes torch's default dtype for a while, in every thread."""
+        for prompt in prompts:
+            self._encoder_of(prompt)
 
     def embed(self, prompts: Iterable[Prompt]) -> None:
         for prompt in prompts:
             if not exists(path := prompt_path(self._cache, prompt)):
                 with self._lock, onload((encoder := self._encoder_of(prompt)).model, self._device):
                     embedded = encoder([prompt.text]).cpu()
+                torch.cuda.empty_cache()
                 with atomic_write(path) as partial:
                     partial.write_bytes(save({"text": embedded}))
 
     def __call__(self, item: PromptItem) -> Iterator[PromptItem]:
+        """As a catalog's stage it has the GPU before the DiTs do, so the encoders stay there."""
+        self._encoder_of(item.prompt).model.to(self._device)
         self.embed([item.prompt])
         yield item
 

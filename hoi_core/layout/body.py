@@ -20,16 +20,17 @@ def true_heights(track: BoxTrack, faces: Array, height_cm: float, object_height_
     rects, sides = nearest_faces(track.smoothed, faces), side(track.smoothed)
     by_face = ((rects[:, 2:] - rects[:, :2]) / FACE_CM).min(axis=1)  # a moving face's rectangle is longer one way
     by_hand = np.full(len(sides), np.nan) if track.hand_sides is None else track.hand_sides / HAND_CM
-    heights = np.full(len(sides), np.nan)
+    pixels_per_cm = np.full(len(sides), np.nan)
     for frames in track.appearances:
-        rulers = [own for own in (by_face[frames], by_hand[frames]) if not np.isnan(own).all()]
-        if not rulers:
-            raise InputError(
-                f"height_cm has nothing to go by from frame {frames.start}, where no face or hand was measured: "
-                "give the held object's own height as object_height_cm"
-            )
-        heights[frames] = height_cm * np.nanmedian(rulers[0]) * sides[frames] / np.median(sides[frames])
-    return heights
+        if rulers := [own for own in (by_face[frames], by_hand[frames]) if not np.isnan(own).all()]:
+            pixels_per_cm[frames] = np.nanmedian(rulers[0]) * sides[frames] / np.median(sides[frames])
+    if np.isnan(pixels_per_cm).all():
+        raise InputError(
+            "height_cm has nothing to go by, since no face or hand was measured: "
+            "give the held object's own height as object_height_cm"
+        )
+    # An appearance too brief for the detector goes by the object's size in the others.
+    return height_cm * np.where(np.isnan(pixels_per_cm), sides * np.nanmedian(pixels_per_cm / sides), pixels_per_cm)
 
 
 def nearest_faces(boxes: Boxes, faces: Array) -> Array:

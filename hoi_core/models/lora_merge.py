@@ -32,10 +32,10 @@ PEFT_FILE, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 Adapter = dict[str, Tensor]  # one layer's tensors, by role
 
 
-def merge_lora(transformer: torch.nn.Module, url: str) -> None:
+def merge_lora(transformer: torch.nn.Module, url: str, field: str = "sampling.lora") -> None:
     """Adds the file's low-rank terms and dense deltas to the weights, in place. Raises if any of them does not fit."""
     path = locate(url)
-    content = read_file(path, "sampling.lora")
+    content = read_file(path, field)
     try:
         tensors = load(content)
         config = _config(path, content, tensors)
@@ -47,7 +47,7 @@ def merge_lora(transformer: torch.nn.Module, url: str) -> None:
         for name, adapter in adapters.items():
             _merge(name, adapter, targets[name], config)
     except (SafetensorError, ValueError, re.error) as error:
-        raise ModelError(f"sampling.lora {url} cannot be merged: {' '.join(str(error).split())[:300]}") from error
+        raise ModelError(f"{field} {url} cannot be merged: {' '.join(str(error).split())[:300]}") from error
 
 
 def _adapters(tensors: dict[str, Tensor]) -> dict[str, Adapter]:

@@ -118,7 +118,7 @@ class PretrainedVace(VaceGenerator):
             return super().build_pipeline(folder, dtype, device)
         lora = fetch_file(self._lora)  # first, since it is small and the DiT takes minutes to load
         pipeline = super().build_pipeline(folder, dtype, device)
-        merge_lora(pipeline.transformer, str(lora))
+        merge_lora(pipeline.transformer, str(lora), "pretrained.video.lora")
         # Euler steps. The pipeline would give Euler's own scheduler other noise levels than the LoRA was made for.
         steps = list(range(self.settings.steps))
         pipeline.scheduler = unipc_scheduler(self.settings.shift, solver_order=1, disable_corrector=steps)

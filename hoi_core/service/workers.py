@@ -61,6 +61,7 @@ class TrackWorker:
         self._renderers, self._settings = renderers_for(model), settings
         self._inputs = InputPreparer(model.recipe.tracking, settings.cache, device)
         self._prompts = PromptEmbedder(settings.cache, device)
+        self._prompts.load(model.prompts(None))
 
     @_returning_errors
     def prepare(self, job: StoredJob) -> JobPlan:

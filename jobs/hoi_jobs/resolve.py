@@ -24,7 +24,22 @@ BUILT_IN = {path.stem: path for path in (locate(__file__).parent / "recipes").gl
 
 def open_recipe(name: Name | None, overrides: Overrides = (), stored: dict[str, Any] | None = None) -> Recipe:
     """Opens the named recipe, else the one `stored` with the dataset or bundle at hand, whose behaviour it keeps."""
-    return build_recipe(read_recipe(str(name), BUILT_IN) if name else stored or {}, _as_settings(overrides), stored)
+    fields, settings = read_recipe(str(name), BUILT_IN) if name else stored or {}, _as_settings(overrides)
+    recipe = build_recipe(fields, settings, stored)
+    if name and stored and (kept := differences(build_recipe(fields, settings).model_dump(), recipe.model_dump())):
+        log.warning(
+            "what is stored keeps the behaviour that it was made with, unless you --set it: %s", "; ".join(kept)
+        )
+    return recipe
+
+
+def open_dataset_recipe(name: Name, overrides: Overrides, stored: dict[str, Any] | None) -> Recipe:
+    """The recipe that brings a dataset up to date. If all is encoded anew anyway, it keeps no earlier behaviour."""
+    if stored:
+        kept = build_recipe(read_recipe(str(name), BUILT_IN), _as_settings(overrides), stored)
+        before, after = (one.dump_stage("video", Affects.VIDEO_LATENTS) for one in (Recipe.from_stored(stored), kept))
+        stored = stored if before == after else None
+    return open_recipe(name, overrides, stored)
 
 
 def open_model(chosen: Name, recipe: Name | None = None, overrides: Overrides = ()) -> "Renderer":

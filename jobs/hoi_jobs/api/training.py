@@ -13,7 +13,7 @@ from hoi_core.recipe import STAGES, Recipe, Stage
 from hoi_core.store import is_file, locate
 from hoi_jobs.api.arguments import Url, job, output_folder
 from hoi_jobs.api.results import Planned, Prepared, Trained
-from hoi_jobs.resolve import Overrides, open_recipe
+from hoi_jobs.resolve import Overrides, open_dataset_recipe, open_recipe
 
 if TYPE_CHECKING:
     from hoi_core.training.checkpoint import Checkpoint
@@ -30,7 +30,7 @@ def prepare(
 
     root = output_folder(out)
     stored = read_manifest(root, latest_version(root)).recipe if is_file(root / "dataset.json") else None
-    chosen = open_recipe(recipe or "small", overrides, stored)
+    chosen = open_dataset_recipe(recipe or "small", overrides, stored)
     tracks, rows = output_folder(cache or root / "cache"), list_videos(locate(clips))
     from hoi_pipelines.prepare import prepare
 

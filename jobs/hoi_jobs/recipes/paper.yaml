@@ -3,6 +3,7 @@ extends: wan14b
 hole: {kind: paper, keep_faces: false}
 placement: {turn: false, size: hole, rigid: false, grip: false, avoid_mouth: false}
 colour_anchor: false
+clips: {max_fps: null}
 views:
   crop: false
   own_scale: false
