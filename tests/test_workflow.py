@@ -166,7 +166,7 @@ def modification_times(folder):
     ("out", "setting", "cause"),
     [
         ("run", "video.training.learning_rate=0.1", "video.training.learning_rate is 0.1, not 0.003"),
-        ("new", "hole.kind=paper", "was encoded for another recipe; in this one, hole.kind is paper, not union"),
+        ("new", "hole.kind=paper", "was encoded for another recipe; in this one, hole.kind is paper, not close"),
         ("new", "cluster.gpu=true", "asks Ray for 1 worker with 1 CPU and 1 GPU each, but it has room for 0"),
         ("new", "cluster={workers: 3, ulysses: 3}", "ulysses 3 does not divide"),
     ],
