@@ -130,7 +130,8 @@ def _outline(
         proposals, qualities = [full_mask(one, rect, frame.shape) for one in logits], ious * stability(logits)
         inside = np.array([_window(mask & ~held, hand, 0.1).sum() for mask in proposals])
         purity = inside / np.maximum([mask.sum() for mask in proposals], 1)
-        if qualities[best := (qualities * purity**2 * np.sqrt(inside)).argmax()] >= MIN_QUALITY and inside[best]:
+        scores = np.where(qualities >= MIN_QUALITY, qualities * purity**2 * np.sqrt(inside), 0)
+        if scores[best := scores.argmax()]:
             tightness = min(usual_side / hand.side, 1) ** 2  # a larger box takes in an arm
             outlined.append((without_specks(proposals[best] & ~held), float(qualities[best] * tightness)))
     return outlined
