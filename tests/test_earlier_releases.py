@@ -80,6 +80,11 @@ def test_nothing_is_done_again(then, now, clips, folder):
     assert {shard.key for clip in Dataset(dataset).manifest.clips for shard in clip.shards} == {s.stem for s in shards}
 
 
+def fields_of(answer, like):
+    """The answer without the fields that were added since `like`."""
+    return {name: fields_of(answer[name], old) for name, old in like.items()} if isinstance(like, dict) else answer
+
+
 def test_a_service_keeps_its_results_and_verdicts_and_finishes_its_jobs(then, now, folder):
     first_recipe = open_recipe("small", [*QUICK, "rendering.chunk=7"], stored={"seed": 0})
     bundle = write_random_bundle(folder / "bundle", 0, first_recipe)
@@ -97,7 +102,7 @@ def test_a_service_keeps_its_results_and_verdicts_and_finishes_its_jobs(then, no
     mark_as_an_hour_each(stored)
 
     with serving(folder, bundle, **now) as (_, client):
-        assert client.job(done) == job | {"warnings": []}
+        assert fields_of(client.job(done), like=job) == job
         assert client.get(f"/jobs/{done}/result").content == result
         assert client.post("/jobs", **request).json()["id"] == done
         finished = client.ended(unfinished)
