@@ -30,7 +30,9 @@ from hoi_core.tracking.sam import (
 STRETCH_SECONDS = 2.5  # after this the hands are outlined anew, before a mask can creep onto a sleeve or a neck
 NEAR = 0.25  # of a hand's side: how far its box may be from the object that it holds
 FRAMES_TRIED = 3
-MIN_QUALITY = 0.25  # SAM's predicted IoU times its stability; below it, the mask may be of a sleeve or of hair
+# SAM's predicted IoU times its stability. Below the first, a mask may be of a sleeve or a neck. The second is for a
+# stretch that would else have no hand at all.
+MIN_QUALITY, LAST_RESORT = 0.35, 0.2
 MIN_DROPPED = 0.06  # of a hand's box, near the object
 MIN_COVERED = 0.2  # of a hand's box, beside the object: with less of it tracked, that hand was missed
 
@@ -48,28 +50,33 @@ def track_hands(sam: Sam, video: Video, masks: Masks, boxes: BoxTrack, sightings
 
     usual_side = float(np.median([seen.side for own in touching.values() for seen in own]))
 
-    def prompt(frames: range, wanted: dict[int, list[HandSighting]]) -> TrackPrompt | None:
+    def prompt(frames: range, wanted: dict[int, list[HandSighting]], least: float) -> TrackPrompt | None:
         """Of the frames with the surest hands, the one on which SAM outlines them best."""
         sampled = [index for index in frames if wanted.get(index)]
         best, best_quality = None, 0.0
         for index in sorted(sampled, key=lambda index: -sum(seen.score for seen in wanted[index][:2]))[:FRAMES_TRIED]:
             (frame,) = video.frames(span=range(index, index + 1))
-            outlined = _outline(sam, wanted[index][:2], masks[index], rects[index], frame, usual_side)
+            outlined = _outline(sam, wanted[index][:2], masks[index], rects[index], frame, usual_side, least)
             if (quality := sum(own for _, own in outlined)) > best_quality:
                 best, best_quality = (index, np.stack([mask for mask, _ in outlined])), quality
         return best and TrackPrompt(frames, best[0], lambda _: best[1])
 
-    def follow(wanted: dict[int, list[HandSighting]]) -> Masks:
-        prompts = filter(None, (prompt(frames, wanted) for frames in stretches))
+    def follow(wanted: dict[int, list[HandSighting]], *qualities: float) -> Masks:
+        tries = ((prompt(frames, wanted, least) for least in qualities) for frames in stretches)
+        prompts = filter(None, (next(filter(None, own), None) for own in tries))
         return Masks.of(follow_both_ways(sam, video, prompts, "following the hands", rects=rects))
 
-    hands = Masks.of(_carried_over(sam, video, follow(touching), masks, stretches, rects, usual_side, boxes.cuts))
+    hands = Masks.of(
+        _carried_over(
+            sam, video, follow(touching, MIN_QUALITY, LAST_RESORT), masks, stretches, rects, usual_side, boxes.cuts
+        )
+    )
     # A hand that joins in later, or that SAM lost, gets a second pass.
     missed = {
         index: [one for one in seen if _window(hands[index], one)[~_window(masks[index], one)].mean() < MIN_COVERED]
         for index, seen in touching.items()
     }
-    late = follow(missed)
+    late = follow(missed, MIN_QUALITY)
     return Masks.of((first | second) & ~held for first, second, held in zip(hands, late, masks, strict=True))
 
 
@@ -120,7 +127,7 @@ def _crops(boxes: BoxTrack, touching: dict[int, list[HandSighting]], shape: tupl
 
 
 def _outline(
-    sam: Sam, hands: list[HandSighting], held: Mask, rect: Rect, frame: Frame, usual_side: float
+    sam: Sam, hands: list[HandSighting], held: Mask, rect: Rect, frame: Frame, usual_side: float, least: float
 ) -> list[tuple[Mask, float]]:
     """The mask and quality of each hand that SAM is sure of: the proposal that best fills its box, off the object."""
     on_object, labels = deepest_point(held), (TOP_LEFT, BOTTOM_RIGHT, OUTSIDE)
@@ -130,8 +137,7 @@ def _outline(
         proposals, qualities = [full_mask(one, rect, frame.shape) for one in logits], ious * stability(logits)
         inside = np.array([_window(mask & ~held, hand, 0.1).sum() for mask in proposals])
         purity = inside / np.maximum([mask.sum() for mask in proposals], 1)
-        scores = np.where(qualities >= MIN_QUALITY, qualities * purity**2 * np.sqrt(inside), 0)
-        if scores[best := scores.argmax()]:
+        if qualities[best := (qualities * purity**2 * np.sqrt(inside)).argmax()] >= least and inside[best]:
             tightness = min(usual_side / hand.side, 1) ** 2  # a larger box takes in an arm
             outlined.append((without_specks(proposals[best] & ~held), float(qualities[best] * tightness)))
     return outlined
