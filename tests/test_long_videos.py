@@ -85,7 +85,9 @@ def test_windows_and_chunks_give_the_pixels_of_one_pass_across_cuts_and_absences
         boxes,
         plan_swap(boxes, product, (48, 64), RECIPE, old=masks, hands=masks & False),
     )
-    in_one_piece = Renderer.of("", build_recipe(RECIPE.dump(), ["rendering.chunk=99"]), Bundle.open(bundle))
+    in_one_piece = Renderer.of(
+        "", build_recipe(RECIPE.dump(), ["rendering.chunk=99"], RECIPE.dump()), Bundle.open(bundle)
+    )
     in_chunks = [frame for start in sorted(chunks) for frame in chunks[start]]
     assert np.array_equal(in_chunks, render_frames(WindowWorker(in_one_piece, "cpu"), inputs, seed=5))
     with av.open(str(folder / "out.mp4")) as container:

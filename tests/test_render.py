@@ -134,7 +134,7 @@ def test_without_the_key_frame_stage_the_video_dit_makes_frame_zero(bundle, fold
 
 
 def test_any_key_frame_generator_combines_with_any_window_generator(bundle, hub, dits, draft, monkeypatch):
-    recipe = build_recipe(RECIPE.dump(), [f"vace={{base: {{model: {hub['vace']}}}, steps: 1}}"])
+    recipe = build_recipe(RECIPE.dump(), [f"vace={{base: {{model: {hub['vace']}}}, steps: 1}}"], RECIPE.dump())
     inputs, opened, digests = StudioSwap(0, 6, 96, 72).inputs(recipe), Bundle.open(bundle), set()
     drafted = render_frames(draft, inputs)
     first_frames = {

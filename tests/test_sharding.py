@@ -13,7 +13,7 @@ from hoi_core.errors import InputError
 from hoi_core.models.families import family_of
 from hoi_core.models.family import PROMPTS
 from hoi_core.models.flow import Denoiser, flow_loss
-from hoi_core.recipe import STAGES
+from hoi_core.recipe import STAGES, build_recipe
 from hoi_core.store import locate, seed_from
 from hoi_core.training.checkpoint import Checkpoint
 from hoi_core.training.export import export_bundle
@@ -157,7 +157,9 @@ def test_muon_learns_the_same_under_any_sharding(clips, folder, cluster):
 
 
 def test_ulysses_refuses_counts_that_do_not_divide(make_job):
-    family = family_of(make_job("keyframe", ULYSSES).recipe, "keyframe")
+    family = family_of(
+        build_recipe(make_job("keyframe", ULYSSES).recipe.dump(), ["keyframe.own_view=false"]), "keyframe"
+    )
     with pytest.raises(InputError, match="2 does not divide the keyframe DiT's 15 tokens in bucket 48x48"):
         check_ulysses(family, family.config(), {(32, 32), (48, 48)})
 

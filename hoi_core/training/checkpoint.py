@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,7 +61,10 @@ class Checkpoint:
     @classmethod
     def best(cls, stage_folder: UPath) -> "Checkpoint | None":
         """The one with the lowest validation loss."""
-        stored = [cls.open(folder) for folder, is_complete in _step_folders(stage_folder) if is_complete]
+        stored = []
+        for folder, is_complete in _step_folders(stage_folder):
+            with suppress(FormatError):  # a damaged earlier one must not end the training
+                stored += [cls.open(folder)] if is_complete else []
         losses = {one.meta.validation_loss: one for one in stored if one.meta.validation_loss is not None}
         return losses[min(losses)] if losses else None
 
